@@ -1,0 +1,85 @@
+"""The site's and the user's settings. A mistake in them is reported and never stops a job."""
+
+import os
+import pwd
+import tomllib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+SITE_FILE = "/etc/pymon/config.toml"
+USER_FILE = "~/.config/pymon/config.toml"
+
+
+class Config(NamedTuple):
+    dir: str = "~/.local/share/pymon"
+    spool_dir: str | None = None
+    group: str | None = None
+    gpm: bool = True
+    pcie_without_gpm: bool = False
+    slurm_bin: str | None = None
+    problems: tuple[str, ...] = ()
+
+    @property
+    def root(self) -> str:
+        """Where the calling user's recordings live."""
+        return expand(self.dir)
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def expand(path: str) -> str:
+    """Fill in `~` and `%u` for the calling user."""
+    return os.path.expanduser(path.replace("%u", user_name()))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(("/", "~/")) and "\0" not in value
+
+
+_PATH = (_is_path, 'an absolute path in quotes, such as "/scratch/%u/pymon"')
+_SWITCH = (lambda value: isinstance(value, bool), "true or false")
+_CHECKS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "dir": _PATH,
+    "spool_dir": _PATH,
+    "group": (lambda value: isinstance(value, str) and value.isprintable(), "a name in quotes"),
+    "gpm": _SWITCH,
+    "pcie_without_gpm": _SWITCH,
+    "slurm_bin": _PATH,
+}
+_USERS_MAY_SET = {"dir"}
+
+
+def site_file() -> str:
+    return os.environ.get("PYMON_CONFIG", SITE_FILE)
+
+
+def load_config() -> Config:
+    """The site's file, then the user's over it."""
+    settings: dict[str, Any] = {}
+    problems: list[str] = []
+    for path, allowed in ((site_file(), set(_CHECKS)), (expand(USER_FILE), _USERS_MAY_SET)):
+        for key, value in _read(path, problems).items():
+            if key not in allowed:
+                known = ", ".join(sorted(allowed))
+                problems.append(f"{path}: unknown setting {key!r} is ignored. It may set: {known}.")
+            elif not _CHECKS[key][0](value):
+                problems.append(f"{path}: {key} is ignored. It must be {_CHECKS[key][1]}.")
+            else:
+                settings[key] = value
+    return Config(**settings, problems=tuple(problems))
+
+
+def _read(path: str, problems: list[str]) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            return tomllib.load(file)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError) as error:
+        problems.append(f"{path} is ignored until it is mended: {error}")
+    return {}

@@ -1,0 +1,17 @@
+"""The errors that pymon raises on purpose. Each message names the cause and the fix."""
+
+
+class PymonError(Exception):
+    """Something could not be done. The command line prints the message and exits with the code."""
+
+    exit_code = 1
+
+
+class UsageError(PymonError, ValueError):
+    """An argument makes no sense."""
+
+    exit_code = 2
+
+
+class JobNotFoundError(PymonError, LookupError):
+    """There is no recording of the job."""
