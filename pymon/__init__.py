@@ -1,3 +1,31 @@
 """Where a Slurm job's GPU-hours went, and what to change."""
 
 __version__ = "0.1.0"
+__all__ = ["Job", "JobNotFoundError", "PymonError", "Run", "load", "load_all"]
+
+# The sampler and training scripts import this package, so it loads nothing, not even `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pymon.errors import JobNotFoundError, PymonError
+    from pymon.run import Run
+    from pymon.store import load, load_all
+    from pymon.store.job import Job
+else:
+    _HOMES = {
+        "Job": "pymon.store.job",
+        "JobNotFoundError": "pymon.errors",
+        "PymonError": "pymon.errors",
+        "Run": "pymon.run",
+        "load": "pymon.store",
+        "load_all": "pymon.store",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'pymon' has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

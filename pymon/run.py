@@ -1,0 +1,137 @@
+"""One run's data and what is known about its job, wherever they were read from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+from pymon.errors import UsageError
+from pymon.store.job import Gpu, Job, Node
+from pymon.schema import TABLES
+from pymon.store.tables import conform, empty_table
+
+__all__ = ["Gpu", "Job", "Node", "Quality", "Run", "Source"]
+
+
+@dataclass(frozen=True)
+class Quality:
+    """What could not be read, and anything else that whoever uses the data should know."""
+
+    skipped_lines: int = 0
+    damaged_files: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Source(Protocol):
+    """Where a run's rows come from. Internal: it may change."""
+
+    def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]: ...
+
+    def quality(self) -> Quality: ...
+
+
+class Run:
+    """A recording. Tables are read on first use and have the columns of docs/data.md."""
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        job: Job | None = None,
+        nodes: Sequence[Node] = (),
+        path: Path | None = None,
+        ended: bool = True,
+    ) -> None:
+        self._source = source
+        self.job = job
+        self.nodes = tuple(nodes)
+        self.path = path
+        self.ended = ended
+
+    @classmethod
+    def from_tables(
+        cls,
+        tables: Mapping[str, pa.Table],
+        *,
+        job: Job | None = None,
+        nodes: Sequence[Node] = (),
+        path: Path | None = None,
+        ended: bool = True,
+        quality: Quality | None = None,
+    ) -> "Run":
+        """A run from tables in memory. A table left out is empty, and a column left out is null."""
+        for name, table in tables.items():
+            _checked_columns(name, table.column_names)
+        source = _Memory({name: conform(rows, name) for name, rows in tables.items()}, quality)
+        return cls(source, job=job, nodes=nodes, path=path, ended=ended)
+
+    @cached_property
+    def gpu(self) -> pa.Table:
+        """A row per sample and GPU."""
+        return self._whole("gpu")
+
+    @cached_property
+    def host(self) -> pa.Table:
+        """A row per sample and node: the job's own CPU, RAM and I/O."""
+        return self._whole("host")
+
+    @cached_property
+    def processes(self) -> pa.Table:
+        """The job's processes on each GPU."""
+        return self._whole("processes")
+
+    @cached_property
+    def events(self) -> pa.Table:
+        """What the driver and the monitor reported."""
+        return self._whole("events")
+
+    @property
+    def quality(self) -> Quality:
+        """Ask after reading the tables: damage deep inside a file shows only when it is read."""
+        return self._source.quality()
+
+    def scan(
+        self, table: str, columns: Sequence[str] | None = None
+    ) -> Iterator[tuple[str | None, pa.Table]]:
+        """Each node that has rows, with its rows in the order recorded. Nothing is kept."""
+        return self._source.scan(table, _checked_columns(table, columns))
+
+    def _whole(self, table: str) -> pa.Table:
+        parts = [rows for _, rows in self.scan(table)]
+        return pa.concat_tables(parts) if parts else empty_table(table)
+
+    def __repr__(self) -> str:
+        job = f" of job {self.job.id}" if self.job else ""
+        return f"<pymon.Run{job}, {'ended' if self.ended else 'not ended'}, at {self.path}>"
+
+
+def _checked_columns(table: str, columns: Sequence[str] | None) -> list[str]:
+    if table not in TABLES:
+        raise UsageError(f"There is no table {table!r}. Use one of: {', '.join(TABLES)}.")
+    known = [column.name for column in TABLES[table]]
+    if isinstance(columns, str):
+        raise UsageError(f"Give the columns as a list, such as [{columns!r}].")
+    for name in columns or ():
+        if name not in known:
+            raise UsageError(f"{table} has no column {name!r}. It has: {', '.join(known)}.")
+    return list(dict.fromkeys(columns or known))
+
+
+class _Memory:
+    def __init__(self, tables: Mapping[str, pa.Table], quality: Quality | None) -> None:
+        self._tables = tables
+        self._quality = quality or Quality()
+
+    def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]:
+        import pyarrow.compute as pc
+
+        rows = self._tables.get(table, empty_table(table))
+        for node in pc.unique(rows["node"]):
+            on_node = pc.equal(rows["node"], node) if node.is_valid else pc.is_null(rows["node"])
+            yield node.as_py(), rows.select(columns).filter(on_node)
+
+    def quality(self) -> Quality:
+        return self._quality

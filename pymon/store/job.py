@@ -1,0 +1,76 @@
+"""What is known about a job and its nodes. Light to import; whatever is not known is None."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A job's identity, request and outcome. After a requeue, those of its latest attempt."""
+
+    id: str  # As Slurm shows it: 123, 123_4, 123+1
+    raw_id: str | None = None
+    cluster: str | None = None
+    name: str | None = None
+    user: str | None = None
+    account: str | None = None
+    partition: str | None = None
+    nodes: tuple[str, ...] = ()
+    array_job_id: int | None = None
+    array_task_id: int | None = None
+    het_job_id: int | None = None
+    het_offset: int | None = None
+    attempts: int = 1
+
+    time_limit_s: int | None = None
+    cpus: int | None = None
+    ram_mib: int | None = None
+    gpus: int | None = None
+    tasks: int | None = None
+    cpus_per_task: int | None = None
+
+    state: str | None = None  # Slurm's word: RUNNING, COMPLETED, CANCELLED, OUT_OF_MEMORY…
+    exit_code: int | None = None
+    exit_signal: int | None = None
+    submit_time: datetime | None = None
+    start_time: datetime | None = None
+    end_time: datetime | None = None
+    elapsed_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """A GPU or MIG slice that a sampler recorded."""
+
+    index: int | None = None
+    uuid: str | None = None
+    name: str | None = None
+    minor: int | None = None
+    pci_bus_id: str | None = None
+    memory_total_mib: int | None = None
+    gpm: bool | None = None
+    shared: bool | None = None
+    mig_parent_uuid: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """One sampler's account of its node. A restart, takeover or requeue adds another."""
+
+    node: str
+    attempt: int = 0
+    began_time: datetime | None = None  # When monitoring was asked for on this node
+    start_time: datetime | None = None  # When this sampler started
+    end_time: datetime | None = None  # When the attempt ended on this node
+    pid: int | None = None
+    interval_s: float | None = None
+    launch: str | None = None
+    pymon_version: str | None = None
+    driver_version: str | None = None
+    cpus: int | None = None
+    ram_limit_mib: int | None = None
+    host_source: str | None = None
+    gpus_allocated: int | None = None
+    attribution: str | None = None
+    attribution_certain: bool | None = None
+    gpus: tuple[Gpu, ...] = ()
