@@ -1,8 +1,95 @@
+# make test, make demo: see README.md.  make install: see docs/admins.md.
+
+PREFIX ?= /usr/local
+SYSCONFDIR ?= /etc
+PYMON_ENV ?= $(if $(filter /usr/local,$(PREFIX)),/opt/pymon,$(PREFIX)/lib/pymon)
+PYTHON ?= python3
+BUILD ?= build
+
+PLUGIN := $(PREFIX)/lib/slurm/gpu_monitor.so
+KEEPER := $(PREFIX)/libexec/pymon/pymon-keeper
+
+.PHONY: all install uninstall clean FORCE
+all: $(BUILD)/gpu_monitor.so $(BUILD)/pymon-keeper
+
+# The plugin and the keeper. For a Slurm outside /usr, add CPPFLAGS=-I<its prefix>/include.
+
+CFLAGS ?= -O2 -g
+WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wconversion -Wno-unused-parameter
+COMPILE = $(CC) -std=gnu11 -D_GNU_SOURCE -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 \
+	-fstack-protector-strong -Wl,-z,relro $(WARNINGS) $(if $(WERROR),-Werror) \
+	-DDEFAULT_PYTHON='"$(PYMON_ENV)/bin/python"' -DDEFAULT_KEEPER='"$(KEEPER)"' \
+	$(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
+PLUGIN_SOURCES := $(filter-out spank/keeper.c,$(wildcard spank/*.c))
+
+# Changes with the flags, the paths or Slurm's release, so that each rebuilds the plugin.
+$(BUILD)/flags: FORCE
+	@mkdir -p $(BUILD)
+	@echo '#include <slurm/spank.h>' | $(CC) $(CPPFLAGS) -E -dM - >$@.slurm || { \
+		echo "Slurm's headers are missing. Install libslurm-dev or slurm-devel," \
+		"or pass CPPFLAGS=-I<Slurm's prefix>/include." >&2; exit 1; }
+	@{ echo $(COMPILE); grep SLURM_VERSION_NUMBER $@.slurm; } >$@.new
+	@cmp -s $@.new $@ || cp $@.new $@
+
+$(BUILD)/gpu_monitor.so: $(PLUGIN_SOURCES) $(wildcard spank/*.h) spank/exports.map $(BUILD)/flags
+	$(COMPILE) -shared -fPIC -Wl,--version-script=spank/exports.map -o $@ $(PLUGIN_SOURCES) -ldl
+
+$(BUILD)/pymon-keeper: spank/keeper.c spank/keeper.h $(BUILD)/flags
+	$(COMPILE) -fPIE -pie -Wl,-z,now -o $@ $<
+
+# Installing
+
+ENV := $(DESTDIR)$(PYMON_ENV)
+COMMAND := $(DESTDIR)$(PREFIX)/bin/pymon
+SHARE := $(DESTDIR)$(PREFIX)/share
+CONFIG := $(DESTDIR)$(SYSCONFDIR)/pymon/config.toml
+
+# Every user must be able to run what is installed, whatever the admin's umask.
+install: all
+	umask 022 && { test -x '$(ENV)/bin/pip' || $(PYTHON) -m venv '$(ENV)'; }
+	umask 022 && '$(ENV)/bin/python' -m pip install --quiet --disable-pip-version-check .
+	install -d '$(dir $(COMMAND))' '$(SHARE)/pymon' '$(dir $(CONFIG))'
+	printf '#!/bin/sh\nexec "%s" -I -m pymon "$$@"\n' '$(PYMON_ENV)/bin/python' >'$(COMMAND)'
+	chmod 755 '$(COMMAND)'
+	install -D -m 755 $(BUILD)/pymon-keeper '$(DESTDIR)$(KEEPER)'
+	install -D -m 755 $(BUILD)/gpu_monitor.so '$(DESTDIR)$(PLUGIN)'
+	echo 'optional $(PLUGIN) python=$(PYMON_ENV)/bin/python interval=5s min_interval=200ms default=off' \
+		>'$(SHARE)/pymon/plugstack.conf'
+	chmod 644 '$(SHARE)/pymon/plugstack.conf'
+	test -e '$(CONFIG)' || install -m 644 etc/config.toml '$(CONFIG)'
+	@echo "Add this line to Slurm's plugstack.conf, then restart slurmd:"
+	@echo "  include $(PREFIX)/share/pymon/plugstack.conf"
+
+clean:
+	rm -rf $(BUILD)
+
+# Developing
+
 VENV := .venv
 BIN := $(VENV)/bin
-PYTHON ?= python3
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
+
+.PHONY: lint test test-gpu demo
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Without Slurm's headers here, the testbed's build is the one that checks the C.
+test: lint
+	@if echo '#include <slurm/spank.h>' | $(CC) $(CPPFLAGS) -E - >/dev/null 2>&1; \
+	then $(MAKE) --no-print-directory all WERROR=1; \
+	else echo "Skipped building the plugin on this host: Slurm's headers are not installed."; \
+		test "$$CI" != true; fi
+	$(BIN)/pytest -m 'not extended'
+
+test-gpu: $(VENV)/ready
+	$(BIN)/pytest -s tests/gpu
+
+demo: $(VENV)/ready
+	docker/demo

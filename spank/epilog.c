@@ -1,0 +1,75 @@
+/* After the job's last step: seal this node's journals as the user, and remove the record. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "child.h"
+#include "hooks.h"
+#include "log.h"
+#include "notices.h"
+#include "record.h"
+
+/* The node is held meanwhile. What is not sealed by then is sealed on first read. */
+#define SEAL_DEADLINE_MS 4000
+
+static void log_last_line(int output, const char *job_id)
+{
+	char bytes[16384], text[NOTICE_SIZE];
+	ssize_t size = read(output, bytes, sizeof bytes);
+
+	if (size > 0 && bytes[size - 1] == '\n')
+		size--;
+	if (size <= 0)
+		return;
+	const char *newline = memrchr(bytes, '\n', (size_t)size);
+	const char *line = newline ? newline + 1 : bytes;
+	notices_copy_printable(text, line, (size_t)(bytes + size - line));
+	log_for_admin("job %s was not sealed: %s", job_id, text);
+}
+
+static void seal(const struct settings *settings, const struct user *user, struct environment *environment)
+{
+	char *argv[] = {(char *)settings->python, "-I", "-m", "pymon.store.epilog", NULL};
+	const char *job_id = environment_get(environment, "PYMON_JOB_ID");
+	char failure[NOTICE_SIZE];
+	struct child sealer;
+	int output[2];
+
+	if (pipe2(output, O_CLOEXEC | O_NONBLOCK) < 0)
+		return;
+	snprintf(failure, sizeof failure, "cannot run %.300s as the job's user\n", settings->python);
+	const struct launch launch = {
+		.user = user,
+		.argv = argv,
+		.environment = environment,
+		.fds = {-1, -1, output[1]},
+		.failure_line = failure,
+	};
+	if (!child_start(&launch, &sealer))
+		log_for_admin("job %s was not sealed: %m", job_id);
+	else if (!child_finish(&sealer, SEAL_DEADLINE_MS))
+		log_for_admin("job %s was not sealed in time; its first reader will finish that", job_id);
+	else
+		log_last_line(output[0], job_id);
+	close(output[0]);
+	close(output[1]);
+}
+
+void epilog_run(spank_t spank, const struct settings *settings)
+{
+	static struct environment environment;
+	struct user user = {0};
+	int record = record_open(spank, settings);
+
+	if (record < 0)
+		return;
+	/* There is no user in it if no step ran here, and then nothing was sampled. */
+	bool sampled = record_read_environment(record, &environment) && record_read_user(record, &user);
+	close(record);
+	record_remove(spank, settings);
+	if (sampled)
+		seal(settings, &user, &environment);
+	free(user.groups);
+}

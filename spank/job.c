@@ -1,0 +1,85 @@
+/* What Slurm says about the job. A step's variables are the user's: root only passes them on. */
+#include "job.h"
+
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+bool job_user(spank_t spank, struct user *user)
+{
+	return spank_get_item(spank, S_JOB_UID, &user->uid) == ESPANK_SUCCESS &&
+	       spank_get_item(spank, S_JOB_GID, &user->gid) == ESPANK_SUCCESS &&
+	       spank_get_item(spank, S_JOB_SUPPLEMENTARY_GIDS, &user->groups,
+			      &user->group_count) == ESPANK_SUCCESS;
+}
+
+const char *job_variable(spank_t spank, const char *name)
+{
+	static char value[PATH_MAX];
+
+	if (spank_context() == S_CTX_JOB_SCRIPT)
+		return getenv(name);
+	return spank_getenv(spank, name, value, sizeof value) == ESPANK_SUCCESS ? value : NULL;
+}
+
+bool job_has_gpus(spank_t spank)
+{
+	const char *gpus = job_variable(spank, "SLURM_JOB_GPUS");
+
+	return gpus && *gpus;
+}
+
+static const char *work_dir(spank_t spank)
+{
+	const char *names[] = {"SLURM_JOB_WORK_DIR", "SLURM_WORKING_DIR", "PWD", "SLURM_SUBMIT_DIR"};
+	const char *dir = NULL;
+
+	for (size_t i = 0; i < sizeof names / sizeof *names && !dir; i++)
+		dir = job_variable(spank, names[i]);
+	return dir;
+}
+
+/* This process is <prefix>/sbin/slurmstepd, so Slurm's commands are in <prefix>/bin. */
+static void add_command_path(struct environment *environment)
+{
+	char stepd[PATH_MAX] = "", path[PATH_MAX + 64];
+	bool found = readlink("/proc/self/exe", stepd, sizeof stepd - 1) > 0;
+
+	snprintf(path, sizeof path, "%s/bin:/usr/local/bin:/usr/bin:/bin",
+		 found ? dirname(dirname(stepd)) : "/usr");
+	environment_add(environment, "PATH", path);
+}
+
+void job_describe(spank_t spank, const struct request *request, bool knows_allocation,
+		  struct environment *environment)
+{
+	const char *restarts = job_variable(spank, "SLURM_JOB_RESTART_COUNT");
+	uint32_t job_id = 0;
+
+	if (!restarts)
+		restarts = job_variable(spank, "SLURM_RESTART_COUNT");
+	environment_add(environment, "PYMON_ATTEMPT", restarts ? restarts : "0");
+	/* Not SLURM_JOB_ID, which can be the leader's in a heterogeneous job. */
+	spank_get_item(spank, S_JOB_ID, &job_id);
+	environment_add_number(environment, "PYMON_JOB_ID", job_id);
+	environment_add_number(environment, "PYMON_BEGAN", time(NULL));
+	environment_add_number(environment, "PYMON_INTERVAL_MS", request->interval_ms);
+	environment_add(environment, "PYMON_NODE", getenv("SLURMD_NODENAME"));
+	environment_add(environment, "PYMON_CLUSTER", job_variable(spank, "SLURM_CLUSTER_NAME"));
+	environment_add(environment, "SLURM_CONF", getenv("SLURM_CONF"));
+	add_command_path(environment);
+	if (request->dir[0]) {
+		environment_add(environment, "PYMON_DIR", request->dir);
+		environment_add(environment, "PYMON_WORK_DIR", work_dir(spank));
+	}
+	if (request->wish == WISH_UNSAID)
+		environment_add(environment, UNASKED_VARIABLE, "1");
+	if (knows_allocation) {
+		const char *gpus = job_variable(spank, "SLURM_JOB_GPUS");
+		environment_add(environment, "PYMON_JOB_GPUS", gpus ? gpus : "");
+		environment_add(environment, "PYMON_CUDA_DEVICES",
+				job_variable(spank, "CUDA_VISIBLE_DEVICES"));
+	}
+}

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <slurm/spank.h>
+#include <sys/types.h>
+
+#include "environment.h"
+#include "options.h"
+
+/* Set when the site, not the user, turned monitoring on. */
+#define UNASKED_VARIABLE "PYMON_UNASKED"
+
+struct user {
+	uid_t uid;
+	gid_t gid;
+	int group_count;
+	gid_t *groups;
+};
+
+/* In a step. The groups stay Slurm's: do not free them. */
+bool job_user(spank_t spank, struct user *user);
+
+/* A variable of the prolog or of the step's job, or NULL. Valid until the next call. */
+const char *job_variable(spank_t spank, const char *name);
+
+bool job_has_gpus(spank_t spank);
+
+/* What the sampler and the sealer need to know, as docs/architecture.md lists it. */
+void job_describe(spank_t spank, const struct request *request, bool knows_allocation,
+		  struct environment *environment);

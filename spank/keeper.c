@@ -1,0 +1,281 @@
+/*
+ * pymon-keeper PYTHON [--adopted]
+ *
+ * Runs as the job's user. Waits for the job's lock, then runs the sampler, and restarts it a bounded
+ * number of times if it dies or falls silent. docs/architecture.md has what they say to each other.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "keeper.h"
+
+#define MOST_RESTARTS 10
+#define MOST_FAILED_STARTS 2
+#define START_PATIENCE_MS 120000 /* Python may load from a cold network file system. */
+#define STOP_PATIENCE_MS 1200    /* Less than the plugin gives the keeper. */
+#define STANDBY_POLL_MS 100
+#define WATCH_POLL_MS 1000
+#define MEMORY_FILE_FD 3
+#define MEMORY_FILE_SIZE 4096
+
+struct sampler {
+	pid_t pid;
+	int input, output;
+	bool has_ticked;
+	long patience_ms, silent_ms;
+	size_t line_length;
+	char line[NOTICE_SIZE - 2], last_words[NOTICE_SIZE - 2];
+};
+
+static int stop_fd = KEEPER_STOP_FD;
+
+/* A notice that does not fit in the FIFO is dropped: nobody is reading. */
+static void notify(char kind, const char *text)
+{
+	dprintf(KEEPER_NOTICES_FD, "%c%.*s\n", kind, NOTICE_SIZE - 2, text);
+}
+
+/* The plugin made this process the leader of a group, which holds all that the sampler started. */
+static _Noreturn void leave(void)
+{
+	kill(-getpid(), SIGKILL);
+	_exit(0);
+}
+
+/* Should the plugin fail to stop this keeper, the epilog's removal of the record does. */
+static bool told_to_stop(int wait_ms)
+{
+	struct pollfd stop = {.fd = stop_fd, .events = POLLIN};
+	struct stat lock;
+
+	return poll(&stop, 1, wait_ms) > 0 || fstat(KEEPER_LOCK_FD, &lock) < 0 || lock.st_nlink == 0;
+}
+
+static _Noreturn void become_sampler(char *python, pid_t keeper, int input, int output, int memory_file)
+{
+	char *argv[] = {python, "-I", "-m", "pymon.sampler", NULL};
+	sigset_t none;
+
+	if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != keeper)
+		_exit(1);
+	/* Signals are meant for the job, and may come before Python can ignore them itself. */
+	for (int number = 1; number < NSIG; number++)
+		if (number != SIGCHLD)
+			signal(number, SIG_IGN);
+	sigemptyset(&none);
+	sigprocmask(SIG_SETMASK, &none, NULL);
+	dup2(input, STDIN_FILENO);
+	dup2(output, STDOUT_FILENO);
+	dup2(output, STDERR_FILENO);
+	dup2(memory_file, MEMORY_FILE_FD);
+	fcntl(MEMORY_FILE_FD, F_SETFD, 0);
+	execv(python, argv);
+	dprintf(STDERR_FILENO, "cannot run %s: %m\n", python);
+	_exit(127);
+}
+
+static bool start(struct sampler *sampler, char *python, int memory_file)
+{
+	pid_t keeper = getpid();
+	int input[2], output[2];
+
+	if (pipe2(input, O_CLOEXEC) < 0 || pipe2(output, O_CLOEXEC) < 0)
+		return false;
+	*sampler = (struct sampler){.input = input[1], .output = output[0], .patience_ms = START_PATIENCE_MS};
+	if ((sampler->pid = fork()) == 0)
+		become_sampler(python, keeper, input[0], output[1], memory_file);
+	close(input[0]);
+	close(output[1]);
+	fcntl(sampler->input, F_SETFL, O_NONBLOCK);
+	fcntl(sampler->output, F_SETFL, O_NONBLOCK);
+	return sampler->pid > 0;
+}
+
+static void take_line(struct sampler *sampler, const char *line)
+{
+	if (strncmp(line, "alive ", 6) == 0) {
+		double seconds = atof(line + 6);
+		sampler->patience_ms = seconds > 0 && seconds < 86400 ? (long)(seconds * 1000) : START_PATIENCE_MS;
+		sampler->silent_ms = 0;
+		sampler->has_ticked = true;
+	} else if (strncmp(line, "trouble ", 8) == 0) {
+		notify(NOTICE_TROUBLE, line + 8);
+	} else if (strncmp(line, "warning ", 8) == 0) {
+		notify(NOTICE_WARNING, line + 8);
+	} else if (strcmp(line, "recovered") == 0) {
+		notify(NOTICE_RECOVERED, "");
+	} else if (*line) {
+		strcpy(sampler->last_words, line);
+	}
+}
+
+static void listen_to(struct sampler *sampler)
+{
+	char bytes[16384];
+	ssize_t size = read(sampler->output, bytes, sizeof bytes);
+
+	if (size == 0) {
+		close(sampler->output);
+		sampler->output = -1;
+	}
+	for (ssize_t i = 0; i < size; i++) {
+		if (bytes[i] == '\n') {
+			sampler->line[sampler->line_length] = '\0';
+			sampler->line_length = 0;
+			take_line(sampler, sampler->line);
+		} else if (sampler->line_length < sizeof sampler->line - 1) {
+			sampler->line[sampler->line_length++] = bytes[i];
+		}
+	}
+}
+
+/* A process in an uninterruptible wait outlasts SIGKILL, so no wait here is endless. */
+static bool ends_within(struct sampler *sampler, int ms)
+{
+	for (int waited = 0; waited < ms; waited += 2) {
+		if (waitpid(sampler->pid, NULL, WNOHANG) != 0)
+			return true;
+		poll(NULL, 0, 2);
+	}
+	return false;
+}
+
+static void end_by_force(struct sampler *sampler)
+{
+	kill(sampler->pid, SIGKILL);
+	ends_within(sampler, 300);
+}
+
+static _Noreturn void stop(struct sampler *sampler)
+{
+	close(sampler->input);
+	if (!ends_within(sampler, STOP_PATIENCE_MS))
+		end_by_force(sampler);
+	listen_to(sampler);
+	leave();
+}
+
+/* Empties both sources. Any signal but a child's may be the last warning before SIGKILL. */
+static bool job_may_be_ending(int signals)
+{
+	struct signalfd_siginfo received;
+	char bytes[4096];
+	bool warned = read(KEEPER_LOCK_FD, bytes, sizeof bytes) > 0;
+
+	while (read(signals, &received, sizeof received) > 0)
+		warned |= received.ssi_signo != SIGCHLD && received.ssi_signo != SIGPIPE;
+	return warned;
+}
+
+static long now_ms(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* Returns when the sampler is gone, with the reason. */
+static void watch(struct sampler *sampler, int signals, char *reason, size_t size)
+{
+	int status = 0;
+
+	while (waitpid(sampler->pid, &status, WNOHANG) == 0) {
+		struct pollfd sources[] = {{.fd = sampler->output, .events = POLLIN},
+					   {.fd = signals, .events = POLLIN},
+					   {.fd = KEEPER_LOCK_FD, .events = POLLIN},
+					   {.fd = stop_fd, .events = POLLIN}};
+		long before = now_ms();
+		poll(sources, sizeof sources / sizeof *sources, WATCH_POLL_MS);
+		/* A longer wait means that the job was suspended, and the sampler with it. */
+		long waited = now_ms() - before;
+		sampler->silent_ms += waited <= 2 * WATCH_POLL_MS ? waited : 0;
+
+		if (sources[0].revents)
+			listen_to(sampler);
+		if (told_to_stop(0))
+			stop(sampler);
+		if ((sources[1].revents || sources[2].revents) && job_may_be_ending(signals))
+			dprintf(sampler->input, "\n");
+		if (sampler->silent_ms > sampler->patience_ms) {
+			end_by_force(sampler);
+			snprintf(reason, size, "it hung, and was killed after %ld s", sampler->silent_ms / 1000);
+			return;
+		}
+	}
+	listen_to(sampler);
+	if (WIFSIGNALED(status))
+		snprintf(reason, size, "it died of signal %d (%s)", WTERMSIG(status), strsignal(WTERMSIG(status)));
+	else
+		snprintf(reason, size, "it exited with %d: %.250s", WEXITSTATUS(status), sampler->last_words);
+}
+
+static void keep_sampling(char *python)
+{
+	char reason[320] = "", text[NOTICE_SIZE];
+	int restarts = 0, failed_starts = 0;
+	struct sampler sampler;
+	sigset_t all;
+
+	sigfillset(&all);
+	int signals = signalfd(-1, &all, SFD_CLOEXEC | SFD_NONBLOCK);
+	int memory_file = memfd_create("pymon-sampler", MFD_CLOEXEC);
+	bool ready = signals >= 0 && memory_file >= 0 && ftruncate(memory_file, MEMORY_FILE_SIZE) == 0;
+
+	for (;;) {
+		if (!ready || !start(&sampler, python, memory_file)) {
+			snprintf(reason, sizeof reason, "it could not be started: %m");
+			break;
+		}
+		watch(&sampler, signals, reason, sizeof reason);
+		close(sampler.input);
+		close(sampler.output);
+		failed_starts = sampler.has_ticked ? 0 : failed_starts + 1;
+		if (++restarts > MOST_RESTARTS || failed_starts >= MOST_FAILED_STARTS)
+			break;
+		snprintf(text, sizeof text, "%d", restarts);
+		setenv("PYMON_RESTARTS", text, 1);
+		setenv("PYMON_RESTART_REASON", reason, 1);
+	}
+	snprintf(text, sizeof text, "%s is recorded, as the sampler keeps failing: %s. "
+		 "Ask your admins to run `pymon doctor`.", restarts > failed_starts ? "no more" : "nothing", reason);
+	notify(NOTICE_TROUBLE, text);
+}
+
+int main(int argc, char **argv)
+{
+	sigset_t all;
+
+	if (argc < 2) {
+		fputs("pymon-keeper is started by Slurm's gpu_monitor plugin. Try `pymon run`.\n", stderr);
+		return 2;
+	}
+	if (argc > 2 && strcmp(argv[2], KEEPER_ADOPTED_FLAG) == 0)
+		stop_fd = -1;
+	sigfillset(&all);
+	sigprocmask(SIG_SETMASK, &all, NULL);
+
+	while (flock(KEEPER_LOCK_FD, LOCK_EX | LOCK_NB) < 0)
+		if (told_to_stop(STANDBY_POLL_MS))
+			leave();
+	if (!told_to_stop(0))
+		keep_sampling(argv[1]);
+	/* Keep the lock, or each new step would begin the restarts again. */
+	while (!told_to_stop(WATCH_POLL_MS))
+		continue;
+	leave();
+}

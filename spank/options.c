@@ -1,0 +1,123 @@
+/* The user's flags: checked at submission, and read again on each node. */
+#include "options.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "interval.h"
+#include "log.h"
+
+#define OPTION_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_gpu_monitor_"
+
+static const struct settings *site;
+static struct request request;
+
+static bool submitting(void)
+{
+	return spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR;
+}
+
+static int refuse_interval(const char *text, int64_t ms)
+{
+	char example[INTERVAL_TEXT_SIZE], min[INTERVAL_TEXT_SIZE], max[INTERVAL_TEXT_SIZE];
+
+	interval_format(site->interval_ms, example);
+	if (ms == 0)
+		log_error("\"%.40s\" is not an interval. Write --gpu-monitor=%s (units: ms, s, m, h), "
+			  "or --gpu-monitor=off.", text, example);
+	else
+		log_error("%s is outside this site's limits of %s to %s. Try --gpu-monitor=%s.", text,
+			  interval_format(site->min_interval_ms, min),
+			  interval_format(site->max_interval_ms, max), example);
+	return -1;
+}
+
+static int take_interval(int, const char *text, int);
+static int take_dir(int, const char *text, int);
+
+static char interval_usage[160];
+static struct spank_option interval_option = {
+	.name = "gpu-monitor",
+	.arginfo = "INTERVAL|off",
+	.usage = interval_usage,
+	.has_arg = 2,
+	.cb = take_interval,
+};
+static struct spank_option dir_option = {
+	.name = "gpu-monitor-dir",
+	.arginfo = "PATH",
+	.usage = "Monitor the job, and store the recording under PATH.",
+	.has_arg = 1,
+	.cb = take_dir,
+};
+
+static int take_interval(int value, const char *text, int remote)
+{
+	/* The bare flag arrives in one of three forms, depending on its route. */
+	bool bare = !text || !*text || strcmp(text, "(null)") == 0;
+	int64_t ms = bare ? site->interval_ms : interval_parse(text);
+
+	if (!bare && strcmp(text, "off") == 0) {
+		request.wish = WISH_OFF;
+		return 0;
+	}
+	if (submitting() && ms != settings_clamp_interval(site, ms))
+		return refuse_interval(text, ms);
+	/* A node cannot refuse, and may be sent a value that no submission checked. */
+	request.wish = WISH_ON;
+	request.interval_ms = ms ? settings_clamp_interval(site, ms) : site->interval_ms;
+	return 0;
+}
+
+static int take_dir(int value, const char *text, int remote)
+{
+	if (text && *text && strlen(text) < sizeof request.dir) {
+		strcpy(request.dir, text);
+		return 0;
+	}
+	if (!submitting())
+		return 0;
+	log_error("the folder's name is empty or too long. Write --gpu-monitor-dir=/path/to/folder.");
+	return -1;
+}
+
+void options_register(spank_t spank, const struct settings *settings)
+{
+	char interval[INTERVAL_TEXT_SIZE];
+
+	site = settings;
+	snprintf(interval_usage, sizeof interval_usage,
+		 "Record the job's use of GPUs, CPUs and RAM every INTERVAL (default %s). "
+		 "Then see `pymon summary JOBID`.", interval_format(site->interval_ms, interval));
+	spank_option_register(spank, &interval_option);
+	spank_option_register(spank, &dir_option);
+}
+
+/*
+ * Callbacks never fire in the prolog. Nor do they in the batch step of
+ * `sbatch --export=NONE` on 22.05, though the job's environment has the option.
+ */
+static void recover(spank_t spank, struct spank_option *option, const char *variable)
+{
+	char buffer[PATH_MAX], *text = buffer;
+	spank_err_t found = spank_context() == S_CTX_JOB_SCRIPT ?
+		spank_option_getopt(spank, option, &text) :
+		spank_getenv(spank, variable, buffer, sizeof buffer);
+
+	if (found == ESPANK_SUCCESS)
+		option->cb(option->val, text, 1);
+}
+
+const struct request *options_on_node(spank_t spank, const struct settings *settings)
+{
+	site = settings;
+	if (request.wish == WISH_UNSAID)
+		recover(spank, &interval_option, OPTION_VARIABLE "gpu_monitor");
+	if (!request.dir[0])
+		recover(spank, &dir_option, OPTION_VARIABLE "gpu_monitor_dir");
+	if (request.wish == WISH_UNSAID && request.dir[0])
+		request.wish = WISH_ON;
+	if (!request.interval_ms)
+		request.interval_ms = site->interval_ms;
+	return &request;
+}

@@ -1,0 +1,91 @@
+#include "settings.h"
+
+#include <string.h>
+
+#include "interval.h"
+
+static const char *set_path(const char **setting, const char *value)
+{
+	if (value[0] != '/')
+		return "it must be an absolute path";
+	*setting = value;
+	return NULL;
+}
+
+static const char *set_interval(int64_t *setting, const char *value)
+{
+	int64_t ms = interval_parse(value);
+
+	if (ms < INTERVAL_SHORTEST_MS || ms > INTERVAL_LONGEST_MS)
+		return "it must be an interval from 100ms to 1h, such as 5s";
+	*setting = ms;
+	return NULL;
+}
+
+static const char *set_switch(bool *setting, const char *value)
+{
+	if (strcmp(value, "on") != 0 && strcmp(value, "off") != 0)
+		return "it must be on or off";
+	*setting = strcmp(value, "on") == 0;
+	return NULL;
+}
+
+static const char *value_after(const char *argument, const char *key)
+{
+	return strncmp(argument, key, strlen(key)) == 0 ? argument + strlen(key) : NULL;
+}
+
+/* Returns what is wrong with the argument, or NULL. */
+static const char *apply(struct settings *settings, const char *argument)
+{
+	const char *value;
+
+	if ((value = value_after(argument, "python=")))
+		return set_path(&settings->python, value);
+	if ((value = value_after(argument, "keeper=")))
+		return set_path(&settings->keeper, value);
+	if ((value = value_after(argument, "state_dir=")))
+		return set_path(&settings->state_dir, value);
+	if ((value = value_after(argument, "interval=")))
+		return set_interval(&settings->interval_ms, value);
+	if ((value = value_after(argument, "min_interval=")))
+		return set_interval(&settings->min_interval_ms, value);
+	if ((value = value_after(argument, "max_interval=")))
+		return set_interval(&settings->max_interval_ms, value);
+	if ((value = value_after(argument, "default=")))
+		return set_switch(&settings->default_on, value);
+	return "the settings are python=, keeper=, state_dir=, interval=, min_interval=, "
+	       "max_interval= and default=";
+}
+
+struct settings settings_parse(int argc, char **argv, complaint_fn *complain)
+{
+	struct settings settings = {
+		.python = DEFAULT_PYTHON,
+		.keeper = DEFAULT_KEEPER,
+		.state_dir = "/run/pymon",
+		.interval_ms = 5000,
+		.min_interval_ms = 200,
+		.max_interval_ms = INTERVAL_LONGEST_MS,
+	};
+
+	for (int i = 0; i < argc; i++) {
+		const char *problem = apply(&settings, argv[i]);
+		if (problem && complain)
+			complain(argv[i], problem);
+	}
+	if (settings.max_interval_ms < settings.min_interval_ms) {
+		if (complain)
+			complain("max_interval=", "it is shorter than min_interval=");
+		settings.max_interval_ms = INTERVAL_LONGEST_MS;
+	}
+	settings.interval_ms = settings_clamp_interval(&settings, settings.interval_ms);
+	return settings;
+}
+
+int64_t settings_clamp_interval(const struct settings *settings, int64_t ms)
+{
+	if (ms < settings->min_interval_ms)
+		return settings->min_interval_ms;
+	return ms > settings->max_interval_ms ? settings->max_interval_ms : ms;
+}

@@ -1,0 +1,209 @@
+/*
+ * Starts keepers from the extern step and from ordinary steps, and stops an ordinary step's.
+ *
+ * With contain_spank, the task hooks run in a short-lived process that shares slurmstepd's memory
+ * but not its descriptors. So every descriptor that must last is opened in step_prepare.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <slurm/slurm.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "adoption.h"
+#include "child.h"
+#include "hooks.h"
+#include "log.h"
+#include "notices.h"
+#include "record.h"
+
+#define STOP_GRACE_MS 2000
+
+static struct {
+	bool monitored;
+	bool launched;
+	uint32_t id;
+	uint32_t tasks_left;
+	int record;
+	int notices;
+	int stop_pipe[2];
+	struct user user;
+	struct environment environment;
+	struct child own_keeper;
+} step;
+
+/* For a job whose prolog saw no flag, as when only an inner srun has it. */
+static bool create_record(spank_t spank, const struct settings *settings, const struct request *request)
+{
+	static struct environment environment;
+	/* Inside srun, SLURM_JOB_GPUS is the batch node's. */
+	bool is_batch = step.id == SLURM_BATCH_SCRIPT;
+	bool by_default = is_batch && settings->default_on && job_has_gpus(spank);
+
+	if (request->wish != WISH_ON && !by_default)
+		return false;
+	job_describe(spank, request, is_batch, &environment);
+	if (record_create(spank, settings, &environment))
+		return true;
+	if (request->wish == WISH_ON)
+		log_error("nothing is recorded: cannot write in %s (%m). Tell your admins.", settings->state_dir);
+	return false;
+}
+
+void step_prepare(spank_t spank, const struct settings *settings)
+{
+	const struct request *request = options_on_node(spank, settings);
+
+	if (spank_get_item(spank, S_JOB_STEPID, &step.id) != ESPANK_SUCCESS || request->wish == WISH_OFF)
+		return;
+	step.record = record_open(spank, settings);
+	if (step.record < 0 && create_record(spank, settings, request))
+		step.record = record_open(spank, settings);
+	if (step.record < 0)
+		return;
+	/* Whatever was opened before a failure closes on exec and with slurmstepd. */
+	step.monitored = job_user(spank, &step.user) && record_keep_user(step.record, &step.user) &&
+			 record_read_environment(step.record, &step.environment) &&
+			 (step.notices = record_open_notices(step.record)) >= 0 &&
+			 pipe2(step.stop_pipe, O_CLOEXEC | O_NONBLOCK) == 0 &&
+			 spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks_left) == ESPANK_SUCCESS;
+	if (!step.monitored)
+		log_for_admin("cannot use the job's record in %s: %m", settings->state_dir);
+}
+
+/* With `adopter`, the keeper lives as long as the job; without, as long as this step. */
+static bool start_keeper(spank_t spank, const struct settings *settings, int lock,
+			 struct extern_step *adopter, struct child *keeper)
+{
+	static struct environment environment;
+	char *argv[] = {(char *)settings->keeper, (char *)settings->python,
+			adopter ? KEEPER_ADOPTED_FLAG : NULL, NULL};
+	char failure[NOTICE_SIZE];
+
+	environment = step.environment;
+	environment_add(&environment, "PYMON_LAUNCH", adopter ? "extern" : "step");
+	environment_add(&environment, "PYMON_STEP_GPUS", job_variable(spank, "SLURM_STEP_GPUS"));
+	snprintf(failure, sizeof failure,
+		 "%cnothing is recorded: cannot run %.300s as the job's user. Admins: reinstall pymon, "
+		 "or set keeper= in plugstack.conf.\n", NOTICE_TROUBLE, settings->keeper);
+	const struct launch launch = {
+		.user = &step.user,
+		.argv = argv,
+		.environment = &environment,
+		.fds = {
+			[KEEPER_STOP_FD] = adopter ? -1 : step.stop_pipe[0],
+			[KEEPER_LOCK_FD] = lock,
+			[KEEPER_NOTICES_FD] = step.notices,
+		},
+		.failure_line = failure,
+		.before_start = adopter ? adoption_add : NULL,
+		.context = adopter,
+	};
+	return lock >= 0 && child_start(&launch, keeper);
+}
+
+/* The lock is taken here, not in the keeper, so that no step's keeper can overtake it. */
+static void start_adopted_keeper(spank_t spank, const struct settings *settings)
+{
+	int lock = record_open_lock(step.record);
+	struct extern_step adopter;
+	struct child keeper;
+
+	if (lock < 0)
+		return;
+	if (flock(lock, LOCK_EX | LOCK_NB) == 0 && adoption_connect(spank, &adopter)) {
+		if (!start_keeper(spank, settings, lock, &adopter, &keeper))
+			log_for_admin("the extern step did not adopt the keeper; steps will sample instead");
+		close(adopter.socket);
+	}
+	close(lock);
+}
+
+static void start_own_keeper(spank_t spank, const struct settings *settings)
+{
+	int lock = record_open_lock(step.record);
+
+	if (!start_keeper(spank, settings, lock, NULL, &step.own_keeper))
+		log_for_admin("cannot start the step's keeper: %m");
+	if (lock >= 0)
+		close(lock);
+}
+
+/* Reading takes a notice out of the FIFO, so each is told once. */
+static void report_notices(void)
+{
+	static char bytes[65536];
+	const char *job_id = environment_get(&step.environment, "PYMON_JOB_ID");
+	ssize_t size = read(step.notices, bytes, sizeof bytes);
+	struct notices notices;
+
+	notices_parse(bytes, size > 0 ? (size_t)size : 0, &notices);
+	if (notices.warning[0])
+		log_for_admin("job %s: %s", job_id, notices.warning);
+	if (notices.trouble[0] && environment_get(&step.environment, UNASKED_VARIABLE))
+		log_for_admin("job %s: %s", job_id, notices.trouble);
+	else if (notices.trouble[0])
+		log_error("job %s: %s", job_id, notices.trouble);
+}
+
+void step_task_forked(spank_t spank, const struct settings *settings)
+{
+	if (!step.monitored || step.launched)
+		return;
+	step.launched = true;
+	start_adopted_keeper(spank, settings);
+	/* The extern step never gets task_exit, so it may have no child of its own. */
+	if (step.id != SLURM_EXTERN_CONT)
+		start_own_keeper(spank, settings);
+}
+
+static void send_byte(int fd)
+{
+	/* Neither blocks nor raises SIGPIPE: this process holds a reading end. */
+	if (write(fd, "", 1) < 0 && errno != EAGAIN)
+		log_for_admin("cannot reach the keeper: %m");
+}
+
+/* A child that is still alive when its step ends drains the node. */
+static void stop_own_keeper(void)
+{
+	if (!step.own_keeper.pid)
+		return;
+	send_byte(step.stop_pipe[1]);
+	if (!child_finish(&step.own_keeper, STOP_GRACE_MS))
+		log_for_admin("the step's keeper did not stop, and was killed");
+	step.own_keeper.pid = 0;
+}
+
+/* The job may end with this step, and the extern step's sampler then gets only SIGKILL. */
+static void ask_for_partial_rows(void)
+{
+	int lock = record_open_lock(step.record);
+
+	if (lock >= 0) {
+		send_byte(lock);
+		close(lock);
+	}
+}
+
+void step_task_exited(spank_t spank)
+{
+	if (!step.monitored || step.tasks_left == 0 || --step.tasks_left > 0)
+		return;
+	ask_for_partial_rows();
+	stop_own_keeper();
+	report_notices();
+}
+
+void step_finish(spank_t spank, const struct settings *settings)
+{
+	/* A step that fails while launching its tasks gets no last task_exit. */
+	stop_own_keeper();
+	if (step.id != SLURM_EXTERN_CONT)
+		return;
+	if (step.monitored)
+		report_notices();
+	if (adoption_site_skips_epilog())
+		epilog_run(spank, settings);
+}
