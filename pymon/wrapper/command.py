@@ -1,0 +1,106 @@
+"""Starting the user's command as if pymon were not there, and ending the way that it ended."""
+
+import contextlib
+import errno
+import os
+import resource
+import signal
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from pymon.errors import PymonError
+from pymon.wrapper import kernel
+
+
+class CannotExecuteError(PymonError):
+    exit_code = 126
+
+
+class CommandNotFoundError(CannotExecuteError):
+    exit_code = 127
+
+
+def fill_closed_streams() -> None:
+    """Keep our own pipes off descriptors 0 to 2. The command still finds them closed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def start(
+    command: Sequence[str], folder: str | None, blocked: Iterable[int], ignored: Iterable[int]
+) -> int:
+    """Start the command with the signal settings that we were started with; return its pid."""
+    arguments = [os.fsencode(argument) for argument in command]
+    environment = _original_environment()
+    if folder:
+        environment = [entry for entry in environment if not entry.startswith(b"PYMON_JOB_DIR=")]
+        environment.append(b"PYMON_JOB_DIR=" + os.fsencode(folder))
+    parent = os.getpid()
+    failure, report = os.pipe()
+    try:
+        pid = os.fork()
+    except OSError as error:
+        raise _refusal(command[0], error.errno or 0) from None
+    if pid == 0:
+        try:
+            # SIGKILL is the one signal that we cannot pass on.
+            kernel.die_with(parent)
+            for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            for ignored_number in ignored:
+                signal.signal(ignored_number, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            os.write(report, b"%d" % kernel.execute(arguments, environment))
+        finally:
+            os._exit(CannotExecuteError.exit_code)
+    os.close(report)
+    with open(failure, "rb") as pipe:
+        reason = pipe.read()
+    if reason:
+        os.waitpid(pid, 0)
+        raise _refusal(command[0], int(reason))
+    return pid
+
+
+def release_inherited_descriptors() -> None:
+    """Whoever is at the other end of a pipe must see it close when the command closes it."""
+    for descriptor in kernel.open_descriptors():
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+    os.close(nothing)
+
+
+def end_like(status: int) -> NoReturn:
+    if not os.WIFSIGNALED(status):
+        os._exit(os.WEXITSTATUS(status))
+    number = os.WTERMSIG(status)
+    # Our core file would overwrite the command's.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError, ValueError):
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    os.kill(os.getpid(), number)
+    os._exit(128 + number)  # A container's first process survives its own signals.
+
+
+def _original_environment() -> list[bytes]:
+    """As we were given it: in the C locale, Python adds LC_CTYPE to its own."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            return [entry for entry in file.read().split(b"\0") if entry]
+    except OSError:
+        return [name + b"=" + value for name, value in os.environb.items()]
+
+
+def _refusal(program: str, number: int) -> CannotExecuteError:
+    if number == errno.ENOENT:
+        return CommandNotFoundError(
+            f"{program!r} was not found. Check its spelling, your PATH, and a script's #! line."
+        )
+    fix = " It must be a file that you may execute (chmod +x)." if number == errno.EACCES else ""
+    return CannotExecuteError(f"{program!r} cannot be started: {os.strerror(number)}.{fix}")

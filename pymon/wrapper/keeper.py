@@ -1,0 +1,163 @@
+"""The keeper's side of the contract in docs/architecture.md: run the sampler, and keep it going."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+import pymon
+from pymon.wrapper import kernel
+
+MOST_RESTARTS = 5
+_SILENCE_AT_START_S = 60.0
+_LONGEST_STEP_S = 2.0
+_LONGEST_LINE = 4096
+_NOTE_BYTES = 4096
+
+# `-I` keeps the current directory out, but also a --user install, so we hand over our own path.
+_BOOTSTRAP = (
+    "import sys, runpy; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "runpy.run_module('pymon.sampler', run_name='__main__')"
+)
+
+
+class Keeper:
+    """Never blocks. Its owner calls `look` about once a second and reports the sampler's death."""
+
+    def __init__(self, environment: dict[str, str], warn: Callable[[str], None]) -> None:
+        self.pid: int | None = None
+        self._environment = environment
+        self._warn = warn
+        self._note = os.memfd_create("pymon-note")
+        os.ftruncate(self._note, _NOTE_BYTES)
+        self._restarts = 0
+        self._stopping = False
+        self._start()
+
+    def look(self) -> None:
+        if self.pid is None:
+            return
+        now = time.monotonic()
+        # Time in which we were stopped or frozen ourselves is not the sampler's silence.
+        self._silent_s += min(now - self._looked_at, _LONGEST_STEP_S)
+        self._looked_at = now
+        self._listen()
+        if self._silent_s > self._allowed_silence_s:
+            self._reason = f"it was silent for {self._allowed_silence_s:g} s"
+            self.kill()
+            # A process that is stuck in the driver may never die, so we do not wait for it.
+            self._replace()
+
+    def sampler_ended(self, status: int) -> None:
+        self._listen()
+        code = os.waitstatus_to_exitcode(status)
+        ending = f"it exited with {code}" if code >= 0 else f"signal {-code} killed it"
+        self._reason = f"{ending}: {self._reason}" if self._reason else ending
+        if self._stopping and code:
+            self._warn(f"the sampler failed, so the recording's end may be missing: {self._reason}")
+        self._replace()
+
+    def flush(self) -> None:
+        """Ask for partial rows, because SIGKILL may come next."""
+        if self._input is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._input, b"\n")
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._close_input()
+
+    def kill(self) -> None:
+        if self.pid is not None:
+            os.kill(self.pid, signal.SIGKILL)
+
+    def _replace(self) -> None:
+        self.pid = None
+        self._close_input()
+        os.close(self._output)
+        if self._stopping:
+            return
+        if self._restarts == MOST_RESTARTS:
+            self._warn(f"recording has stopped, because the sampler keeps failing: {self._reason}")
+            return
+        self._restarts += 1
+        self._environment["PYMON_RESTARTS"] = str(self._restarts)
+        self._environment["PYMON_RESTART_REASON"] = self._reason.replace("\0", "")
+        self._start()
+
+    def _start(self) -> None:
+        its_input, our_end = os.pipe()
+        self._input: int | None = our_end
+        self._output, its_output = os.pipe()
+        os.set_blocking(our_end, False)
+        os.set_blocking(self._output, False)
+        self._unfinished = b""
+        self._reason = ""
+        self._silent_s, self._allowed_silence_s = 0.0, _SILENCE_AT_START_S
+        self._looked_at = time.monotonic()
+        try:
+            self.pid = _spawn([its_input, its_output, its_output, self._note], self._environment)
+        finally:
+            os.close(its_input)
+            os.close(its_output)
+
+    def _close_input(self) -> None:
+        if self._input is not None:
+            os.close(self._input)
+            self._input = None
+
+    def _listen(self) -> None:
+        try:
+            heard = os.read(self._output, 1 << 16)
+        except BlockingIOError:
+            return
+        *lines, unfinished = (self._unfinished + heard).split(b"\n")
+        self._unfinished = unfinished[:_LONGEST_LINE]
+        for line in lines:
+            self._understand(line[:_LONGEST_LINE].decode(errors="replace"))
+
+    def _understand(self, line: str) -> None:
+        word, _, rest = line.partition(" ")
+        if word == "alive":
+            with contextlib.suppress(ValueError):
+                self._silent_s, self._allowed_silence_s = 0.0, float(rest)
+        elif word == "trouble":
+            self._warn(rest)
+        elif word not in ("recovered", "warning") and line.strip():
+            self._reason = line.strip()
+
+
+def _spawn(descriptors: list[int], environment: dict[str, str]) -> int:
+    arguments = [sys.executable, "-I", "-c", _BOOTSTRAP, *_import_path()]
+    parent = os.getpid()
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        os.setsid()
+        kernel.die_with(parent)
+        os.chdir("/")
+        out_of_the_way = [fcntl.fcntl(fd, fcntl.F_DUPFD, len(descriptors)) for fd in descriptors]
+        for wanted, descriptor in enumerate(out_of_the_way):
+            os.dup2(descriptor, wanted)
+        kernel.close_descriptors_from(len(descriptors))
+        # Signals stay blocked, which covers the time until the sampler can ignore them.
+        os.execve(sys.executable, arguments, environment)
+    except OSError as error:
+        os.write(2, f"{error}\n".encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+def _import_path() -> list[str]:
+    """Our own, without the current directory, unless that is where pymon itself comes from."""
+    try:
+        here = os.path.realpath(os.curdir)
+    except OSError:
+        here = None
+    path = [entry for entry in sys.path if os.path.isabs(entry) and os.path.realpath(entry) != here]
+    home = os.path.dirname(os.path.dirname(os.path.abspath(pymon.__file__)))
+    return path if home in path else [*path, home]
