@@ -1,0 +1,73 @@
+"""The argument and options of every command that takes a job.
+
+They arrive as `job`, `cluster` and `root`, each a string or None, ready for `pymon.store`.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from pymon import store
+from pymon.errors import PymonError
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+_MOST_COMPLETIONS = 200
+
+
+def not_empty(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """An unset shell variable must not quietly mean "the latest job" or "here"."""
+    if text == "":
+        raise click.BadParameter("it is empty. Give a value, or leave it out.")
+    return text
+
+
+def complete_job(
+    context: click.Context, parameter: click.Parameter, typed: str
+) -> list[CompletionItem]:
+    from pymon.layout import safe_name
+    from pymon.views.safe_text import printable
+
+    if "/" in typed or typed.startswith((".", "~")):
+        return [CompletionItem(typed, type="file")]
+    try:
+        recordings = store.list_jobs(
+            cluster=context.params.get("cluster"),
+            root=context.params.get("root"),
+            limit=_MOST_COMPLETIONS,
+        )
+    except (PymonError, OSError):
+        return []
+    names = {recording.job.id: recording.job.name for recording in reversed(recordings)}
+    return [
+        CompletionItem(job_id, help=printable(name) if name else None)
+        for job_id, name in reversed(names.items())
+        # The shell inserts a completion unquoted.
+        if job_id.startswith(typed) and safe_name(job_id) == job_id.replace("+", "-")
+    ]
+
+
+def job_argument(command: _Command) -> _Command:
+    argument = click.argument(
+        "job", required=False, callback=not_empty, shell_complete=complete_job
+    )
+    return argument(command)
+
+
+def location_options(command: _Command) -> _Command:
+    cluster = click.option(
+        "--cluster",
+        metavar="NAME",
+        callback=not_empty,
+        help="Choose among clusters that share your files.",
+    )
+    root = click.option(
+        "--dir",
+        "root",
+        type=click.Path(file_okay=False, readable=False),
+        metavar="PATH",
+        callback=not_empty,
+        help="Look under PATH, as given to --gpu-monitor-dir or `pymon run --dir`.",
+    )
+    return cluster(root(command))
