@@ -1,0 +1,1 @@
+"""Summary → text and JSON. Each view is its own module, imported by whoever needs it."""
