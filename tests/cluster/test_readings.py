@@ -1,0 +1,70 @@
+"""The figures match loads whose size is known."""
+
+import pytest
+
+from tests.cluster.recordings import AWAIT_SAMPLER, FAST, mean, summary, table
+
+# Two processes, of which one is gone long before the end, spend 3 s of CPU each however busy the
+# host is. The second holds 400 MiB.
+BURN = """
+burn() {
+    python3 -c "
+import time
+held = b'x' * ($1 << 20)
+while time.process_time() < 3: pass
+time.sleep($2)"
+}
+burn 0 0 &
+burn 400 3
+wait
+"""
+
+
+@pytest.fixture(scope="module")
+def jobs(cluster):
+    bursts = "gpu-load --util 100 --on 1 --every 5 --seconds 24"
+    steady = f"{AWAIT_SAMPLER} gpu-load --util 90 --memory-mib 20000 --occupancy 40 --seconds 8"
+    submitted = {
+        "bursts": cluster.submit(bursts, "--gpu-monitor=5s", "--gres=gpu:1"),
+        "steady": cluster.submit(steady, FAST, "--gres=gpu:1"),
+        "host": cluster.submit(BURN + "exit 3", "--gpu-monitor=1s", "-c2", "--mem=1G"),
+    }
+    cluster.wait(*submitted.values())
+    return submitted
+
+
+def test_one_second_in_five_reads_twenty_percent(cluster, jobs):
+    whole = table(cluster, jobs["bursts"], "gpu").query("4.5 < duration_s < 5.5")
+    assert len(whole) >= 3
+    assert mean(whole) == pytest.approx(20, abs=3)
+    assert list(whole.util_pct) == pytest.approx([20] * len(whole), abs=4)
+
+
+def test_an_h100_gives_every_column(cluster, jobs):
+    rows = table(cluster, jobs["steady"], "gpu").query("process_count == 1").iloc[2:]
+    assert rows.notna().all().all()
+    assert rows.util_pct.median() == pytest.approx(90, abs=3)
+    assert rows.sm_occupancy_pct.median() == pytest.approx(40, abs=6)
+    assert rows.memory_used_mib.median() == pytest.approx(20000, rel=0.05)
+    assert rows.energy_j.sum() / rows.duration_s.sum() == pytest.approx(
+        mean(rows, "power_w"), rel=0.1
+    )
+
+
+def test_gpu_processes_are_named_without_their_arguments(cluster, jobs):
+    assert set(table(cluster, jobs["steady"], "processes").name) == {"gpu-load"}
+
+
+def test_cpu_time_and_peak_ram_match_the_load(cluster, jobs):
+    host = summary(cluster, jobs["host"])["host"]
+    assert host["cpu_time_s"] == pytest.approx(6, rel=0.1)
+    assert host["ram_peak_mib"] == pytest.approx(400, abs=50)
+    assert (host["cpus_requested"], host["ram_requested_mib"]) == (2, 1024)
+
+
+@pytest.mark.parametrize(("name", "state"), [("steady", "COMPLETED"), ("host", "FAILED")])
+def test_the_state_is_sacct_s(cluster, jobs, name, state):
+    assert cluster.state(jobs[name]) == state
+    job = summary(cluster, jobs[name])["job"]
+    assert job["state"] == state
+    assert job["elapsed_s"] == int(cluster.sacct(jobs[name], "ElapsedRaw")[0]["ElapsedRaw"])
