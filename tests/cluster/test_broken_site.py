@@ -1,0 +1,108 @@
+"""With a broken install or broken storage, jobs run as usual and someone is told why."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers, summary, table
+
+PLUGIN = "optional /usr/local/lib/slurm/gpu_monitor.so"
+GPU = "--gres=gpu:1"
+
+
+def run_job(cluster, *options, script="sleep 3"):
+    """Returns the job, what pymon added to its output, and what slurmd logged meanwhile."""
+    logged_before = len(cluster.slurmd_log("c1"))
+    job = cluster.submit(f"echo one; {script}; srun echo two; exit 5", FAST, GPU, "-wc1", *options)
+    assert cluster.state(job) == "FAILED"
+    assert cluster.sacct(job, "ExitCode") == [{"ExitCode": "5:0"}]
+    assert leftovers(cluster) == []
+    lines = cluster.output(job).splitlines()
+    added = [line for line in lines if "gpu_monitor" in line]
+    assert [line for line in lines if line not in added] == ["one", "two"]
+    return job, added, cluster.slurmd_log("c1")[logged_before:]
+
+
+@pytest.mark.parametrize("setting", ["python", "keeper"])
+def test_a_missing_program(cluster, setting):
+    with cluster.configured(plugstack=f"{PLUGIN} {setting}=/opt/gone/{setting}"):
+        _, added, log = run_job(cluster)
+    assert len(added) == 1
+    assert f"cannot run /opt/gone/{setting}" in added[0]
+    assert f"cannot run /opt/gone/{setting}" in log
+
+
+def test_a_python_without_pymon(cluster):
+    with cluster.configured(plugstack=f"{PLUGIN} python=/usr/bin/python3"):
+        _, added, log = run_job(cluster)
+    assert len(added) == 1
+    assert "No module named 'pymon'" in log
+
+
+def test_typos_in_both_settings_files(cluster):
+    with cluster.configured(plugstack=f"{PLUGIN} intervall=1s default=yes", config="gpmm = false"):
+        job, added, log = run_job(cluster)
+    assert added == []
+    for typo in ("intervall=1s", "default=yes", "gpmm"):
+        assert typo in log
+    assert len(table(cluster, job, "gpu")) > 0
+
+
+@contextmanager
+def small_disk(cluster):
+    """A file system of 1 MiB at /mnt/small, on c1 alone."""
+    mount = "mkdir -p /mnt/small && mount -t tmpfs -o size=1m,mode=1777 small /mnt/small"
+    cluster.run(mount, node="c1", user="root")
+    try:
+        yield
+    finally:
+        cluster.run("umount --lazy /mnt/small", node="c1", user="root")
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"), [("/no/such/place", "Permission denied"), ("/sys/pymon", "/sys/pymon")]
+)
+def test_a_folder_that_cannot_be_written_gets_one_line(cluster, folder, cause):
+    _, added, _ = run_job(cluster, f"--gpu-monitor-dir={folder}")
+    assert len(added) == 1
+    assert folder in added[0]
+    assert cause in added[0]
+
+
+def test_a_disk_that_fills_and_is_freed_loses_nothing(cluster):
+    script = (
+        "until ls /mnt/small/*/*/journal/* >/dev/null 2>&1; do sleep 0.1; done; "
+        "cat /dev/zero >/mnt/small/filler 2>/dev/null; sleep 12; rm /mnt/small/filler; sleep 4"
+    )
+    with small_disk(cluster):
+        job, added, _ = run_job(cluster, "--gpu-monitor-dir=/mnt/small", script=script)
+        cluster.run(f"cp -r /mnt/small/testbed/{job} copy.{job}", node="c1")
+    rows = table(cluster, f"copy.{job}", "gpu")
+    assert added == []
+    assert (rows.time.diff().dt.total_seconds() - rows.duration_s).max() < 0.1
+    assert "storage_trouble" in set(table(cluster, f"copy.{job}", "events").kind)
+
+
+def test_spool_dir_keeps_the_journal_on_the_node_until_the_end(cluster):
+    look = f"sleep 3; find /var/tmp {ROOT}/$SLURM_JOB_ID -name '*.log' 2>/dev/null"
+    with cluster.configured(config='spool_dir = "/var/tmp"'):
+        job = cluster.submit(f"gpu-load --util 70 --seconds 3 & {look}", FAST, "-N2", GPU)
+        cluster.wait(job)
+    (journal,) = cluster.output(job).split()
+    assert journal.startswith("/var/tmp/")
+    assert [gpu["node"] for gpu in summary(cluster, job)["gpus"]] == ["c1", "c2"]
+    assert cluster.run("find /var/tmp -type f", node="c1", user="root").stdout == ""
+
+
+def test_a_driver_that_crashes_the_sampler_costs_only_that_gpu(cluster):
+    crash = "gpu-sim fault segfault --gpu 0"
+    with cluster.gpus("c1"):
+        script = f"gpu-load --util 70 --seconds 30 & {AWAIT_SAMPLER} {crash}; sleep 8"
+        job = cluster.submit(script, FAST, "--gres=gpu:4", "-wc1")
+        assert cluster.state(job) == "COMPLETED"
+    assert cluster.output(job) == ""
+    rows = table(cluster, job, "gpu").dropna(subset="util_pct")
+    late = rows[rows.time == rows.time.max()]
+    assert sorted(late.gpu_index) == [1, 2, 3]
+    assert {"sampler_restarted", "gpu_skipped"} <= set(table(cluster, job, "events").kind)
+    assert leftovers(cluster) == []

@@ -1,0 +1,191 @@
+"""However a job ends, the flag changes nothing about it, and the recording reaches its end."""
+
+import re
+
+import pytest
+
+from tests.cluster.recordings import (
+    AWAIT_SAMPLER,
+    FAST,
+    ROOT,
+    leftovers,
+    summary,
+    summary_text,
+    table,
+    tables,
+)
+
+TICK_S = 0.5
+# The job and the sampler compete with everything else on a small host.
+SLACK_S = 1.0
+FLAGGED = "[ -z $SLURM_SPANK__SLURM_SPANK_OPTION_gpu_monitor_gpu_monitor ] ||"
+# `beat` notes when the job was last alive.
+START = f"""
+beat() {{ date +%s.%N >>beats.$SLURM_JOB_ID; }}
+work() {{ for _ in $(seq $1); do beat; sleep 0.2 & wait $!; done; }}
+gpu-load --util 80 --seconds 200 &
+disown
+{FLAGGED} {{ {AWAIT_SAMPLER} }}
+work 8
+echo ready
+"""
+FOREVER = "work 900"
+
+# name: (the rest of the script, what is done to the job, the state that follows)
+ENDINGS = {
+    "success": ("echo done", None, "COMPLETED"),
+    "failure": ("echo oops >&2; exit 3", None, "FAILED"),
+    "scancel": (FOREVER, "scancel {job}", "CANCELLED"),
+    "sigkill": (FOREVER, "scancel --signal=KILL --full {job}", "CANCELLED"),
+    "killed by itself": ("kill -KILL $$", None, "FAILED"),
+    "time limit": (FOREVER, "scontrol update job={job} EndTime=now+1", "TIMEOUT"),
+    "out of memory": ("exec python3 -c 'b\"x\" * (1 << 30)'", None, "OUT_OF_MEMORY"),
+    "suspend then cancel": (FOREVER, "scontrol suspend {job}; sleep 1; scancel {job}", "CANCELLED"),
+}
+
+
+def outcome(cluster, job):
+    cluster.state(job)
+    (row,) = cluster.sacct(job, "State", "ExitCode")
+    # Slurm's own lines hold the job's id and the time, and race with the end of the job.
+    own_lines = [line for line in cluster.output(job).splitlines() if "slurmstepd" not in line]
+    assert "gpu_monitor" not in cluster.output(job)
+    return row["State"].split()[0], row["ExitCode"], own_lines
+
+
+def assert_recorded_to_the_end(cluster, job):
+    last_beat = float(cluster.run(f"cat beats.{job}").stdout.split()[-1])
+    for rows in tables(cluster, job, "gpu", "host"):
+        assert rows.time.max().timestamp() > last_beat - TICK_S - SLACK_S
+
+
+def longest_gap_s(rows):
+    rows = rows.sort_values("time")
+    return (rows.time.diff().dt.total_seconds() - rows.duration_s).max()
+
+
+@pytest.fixture(scope="module")
+def ended(cluster):
+    """Each ending twice: with the flag and without."""
+    pairs = {}
+    for name, (rest, _, _) in ENDINGS.items():
+        options = ("--mem=200M", "--time=10")
+        pairs[name] = (
+            cluster.submit(START + rest, *options, FAST, "--gres=gpu:1"),
+            cluster.submit(START.replace("gpu-load", "true") + rest, *options),
+        )
+    for name, (_, action, _) in ENDINGS.items():
+        for job in pairs[name] if action else ():
+            cluster.wait_for_output(job, "ready")
+            cluster.run(action.format(job=job), user="root")
+    cluster.wait(*(job for pair in pairs.values() for job in pair))
+    return pairs
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_flag_changes_nothing_and_the_summary_tells_the_ending(cluster, ended, name):
+    monitored, plain = ended[name]
+    state = ENDINGS[name][2]
+    assert outcome(cluster, monitored) == outcome(cluster, plain)
+    assert cluster.state(monitored) == state
+    assert state in summary_text(cluster, monitored)
+    assert_recorded_to_the_end(cluster, monitored)
+
+
+def test_nothing_is_left_behind(cluster, ended):
+    assert leftovers(cluster) == []
+    for monitored, _ in ended.values():
+        assert cluster.run(f"find {ROOT}/{monitored} -name '*.log'").stdout == ""
+
+
+CATCH = "trap 'echo caught' USR1 TERM\n"
+
+
+@pytest.mark.parametrize("options", ["--signal=USR1", "--signal=USR1 --full"])
+def test_sampling_goes_on_after_a_checkpoint_signal(cluster, options):
+    cluster.write("task.sh", CATCH + START + "work 25; echo finished")
+    job = cluster.submit(CATCH + "srun bash task.sh", FAST, "--gres=gpu:1")
+    cluster.wait_for_output(job, "ready")
+    cluster.run(f"scancel {options} {job}")
+    assert cluster.state(job) == "COMPLETED"
+    assert {"caught", "finished"} <= set(cluster.output(job).split())
+    assert_recorded_to_the_end(cluster, job)
+    rows = table(cluster, job, "gpu")
+    assert longest_gap_s(rows) < 4
+    assert rows.duration_s.sum() <= summary(cluster, job)["job"]["elapsed_s"] + 1
+    assert leftovers(cluster) == []
+
+
+@pytest.mark.extended
+def test_sampling_goes_on_after_the_warning_before_the_time_limit(cluster):
+    wait = "until [ -e caught.$SLURM_JOB_ID ]; do work 1; done; work 20"
+    cluster.write("task.sh", "trap 'touch caught.$SLURM_JOB_ID' TERM\n" + START + wait)
+    job = cluster.submit("srun bash task.sh", FAST, "--gres=gpu:1", "--time=2", "--signal=TERM@60")
+    assert cluster.state(job) == "COMPLETED"
+    assert_recorded_to_the_end(cluster, job)
+    assert leftovers(cluster) == []
+
+
+def test_sampling_goes_on_through_a_slurmd_restart(cluster):
+    wait = "until [ -e go.$SLURM_JOB_ID ]; do work 1; done; srun true; work 5"
+    job = cluster.submit(START + wait, FAST, "--gres=gpu:1", "-w", "c1")
+    cluster.wait_for_output(job, "ready")
+    cluster.restart_slurmd("c1")
+    cluster.run(f"touch go.{job}")
+    assert cluster.state(job) == "COMPLETED"
+    assert_recorded_to_the_end(cluster, job)
+    assert longest_gap_s(table(cluster, job, "gpu")) < 0.1
+    assert leftovers(cluster) == []
+
+
+def test_suspended_time_is_not_shown_as_work(cluster):
+    job = cluster.submit(START + "work 15", FAST, "--gres=gpu:1")
+    cluster.wait_for_output(job, "ready")
+    cluster.run(f"scontrol suspend {job}; sleep 7; scontrol resume {job}", user="root")
+    assert cluster.state(job) == "COMPLETED"
+    rows = table(cluster, job, "gpu")
+    assert longest_gap_s(rows) > 3
+    assert rows.duration_s.max() < 3
+    assert_recorded_to_the_end(cluster, job)
+
+
+def check_two_attempts(cluster, job):
+    cluster.run(f"scontrol update job={job} StartTime=now", user="root", check=False)
+    assert cluster.state(job) == "COMPLETED"
+    assert set(table(cluster, job, "gpu").attempt) == {0, 1}
+    assert summary(cluster, job)["job"]["attempts"] == 2
+    assert re.search("2 attempts|requeued", summary_text(cluster, job), re.IGNORECASE)
+    assert_recorded_to_the_end(cluster, job)
+    assert leftovers(cluster) == []
+
+
+ONLY_THE_FIRST_ATTEMPT_STAYS = START + f'[ -n "$SLURM_RESTART_COUNT" ] || {FOREVER}'
+
+
+def test_a_requeued_job_is_one_history(cluster):
+    job = cluster.submit(ONLY_THE_FIRST_ATTEMPT_STAYS, FAST, "--gres=gpu:1")
+    cluster.wait_for_output(job, "ready")
+    cluster.run(f"scontrol requeue {job}")
+    cluster.until(lambda: cluster.queue()[str(job)] == "PENDING", "the requeue")
+    assert summary(cluster, job)["job"]["state"] == "PENDING"
+    check_two_attempts(cluster, job)
+
+
+@pytest.mark.extended
+def test_a_preempted_job_is_one_history(cluster):
+    job = cluster.submit(ONLY_THE_FIRST_ATTEMPT_STAYS, FAST, "--gres=gpu:4", "-c8", "-w", "c1")
+    cluster.wait_for_output(job, "ready")
+    cluster.run("srun --partition=urgent -c8 --gres=gpu:4 -w c1 true")
+    check_two_attempts(cluster, job)
+    assert [row["State"] for row in cluster.sacct(job, "State")] == ["PREEMPTED", "COMPLETED"]
+
+
+@pytest.mark.extended
+def test_a_node_that_dies_leaves_its_rows(cluster):
+    job = cluster.submit(START + FOREVER, FAST, "--gres=gpu:1", "-w", "c2", "--no-requeue")
+    cluster.wait_for_output(job, "ready")
+    with cluster.node_killed("c2"):
+        assert cluster.state(job) == "NODE_FAIL"
+        assert "NODE_FAIL" in summary_text(cluster, job)
+        assert_recorded_to_the_end(cluster, job)
+    assert leftovers(cluster) == []
