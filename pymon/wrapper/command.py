@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
 
 from pymon.errors import PymonError
 from pymon.wrapper import kernel
@@ -27,12 +26,17 @@ def fill_closed_streams() -> None:
     os.close(descriptor)
 
 
+def ignored_signals() -> list[int]:
+    """Those that whoever started us ignores. Python itself ignores SIGPIPE and SIGXFSZ."""
+    numbers = signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}
+    return [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
+
+
 def start(
-    command: Sequence[str], folder: str | None, blocked: Iterable[int], ignored: Iterable[int]
+    arguments: Sequence[bytes], folder: str | None, blocked: Iterable[int], ignored: Iterable[int]
 ) -> int:
     """Start the command with the signal settings that we were started with; return its pid."""
-    arguments = [os.fsencode(argument) for argument in command]
-    environment = _original_environment()
+    environment = original_environment()
     if folder:
         environment = [entry for entry in environment if not entry.startswith(b"PYMON_JOB_DIR=")]
         environment.append(b"PYMON_JOB_DIR=" + os.fsencode(folder))
@@ -41,7 +45,7 @@ def start(
     try:
         pid = os.fork()
     except OSError as error:
-        raise _refusal(command[0], error.errno or 0) from None
+        raise _refusal(arguments[0], error.errno or 0) from None
     if pid == 0:
         try:
             # SIGKILL is the one signal that we cannot pass on.
@@ -59,7 +63,7 @@ def start(
         reason = pipe.read()
     if reason:
         os.waitpid(pid, 0)
-        raise _refusal(command[0], int(reason))
+        raise _refusal(arguments[0], int(reason))
     return pid
 
 
@@ -75,7 +79,7 @@ def release_inherited_descriptors() -> None:
     os.close(nothing)
 
 
-def end_like(status: int) -> NoReturn:
+def end_like(status: int) -> None:
     if not os.WIFSIGNALED(status):
         os._exit(os.WEXITSTATUS(status))
     number = os.WTERMSIG(status)
@@ -88,7 +92,7 @@ def end_like(status: int) -> NoReturn:
     os._exit(128 + number)  # A container's first process survives its own signals.
 
 
-def _original_environment() -> list[bytes]:
+def original_environment() -> list[bytes]:
     """As we were given it: in the C locale, Python adds LC_CTYPE to its own."""
     try:
         with open("/proc/self/environ", "rb") as file:
@@ -97,7 +101,8 @@ def _original_environment() -> list[bytes]:
         return [name + b"=" + value for name, value in os.environb.items()]
 
 
-def _refusal(program: str, number: int) -> CannotExecuteError:
+def _refusal(argument: bytes, number: int) -> CannotExecuteError:
+    program = os.fsdecode(argument)
     if number == errno.ENOENT:
         return CommandNotFoundError(
             f"{program!r} was not found. Check its spelling, your PATH, and a script's #! line."

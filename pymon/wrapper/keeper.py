@@ -8,24 +8,18 @@ import sys
 import time
 from collections.abc import Callable
 
-import pymon
-from pymon.wrapper import kernel
+from pymon.wrapper import interpreter, kernel
 
 MOST_RESTARTS = 5
 _SILENCE_AT_START_S = 60.0
 _LONGEST_STEP_S = 2.0
 _LONGEST_LINE = 4096
 _NOTE_BYTES = 4096
-
-# `-I` keeps the current directory out, but also a --user install, so we hand over our own path.
-_BOOTSTRAP = (
-    "import sys, runpy; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "runpy.run_module('pymon.sampler', run_name='__main__')"
-)
+_SAMPLER = "import runpy; runpy.run_module('pymon.sampler', run_name='__main__')"
 
 
 class Keeper:
-    """Never blocks. Its owner calls `look` about once a second and reports the sampler's death."""
+    """Never blocks. Its owner calls `look` about once a second and reports each child's end."""
 
     def __init__(self, environment: dict[str, str], warn: Callable[[str], None]) -> None:
         self.pid: int | None = None
@@ -35,7 +29,7 @@ class Keeper:
         os.ftruncate(self._note, _NOTE_BYTES)
         self._restarts = 0
         self._stopping = False
-        self._start()
+        self._input: int | None = None
 
     def look(self) -> None:
         if self.pid is None:
@@ -47,11 +41,13 @@ class Keeper:
         self._listen()
         if self._silent_s > self._allowed_silence_s:
             self._reason = f"it was silent for {self._allowed_silence_s:g} s"
-            self.kill()
+            os.kill(self.pid, signal.SIGKILL)
             # A process that is stuck in the driver may never die, so we do not wait for it.
             self._replace()
 
-    def sampler_ended(self, status: int) -> None:
+    def child_ended(self, pid: int, status: int) -> None:
+        if pid != self.pid:
+            return
         self._listen()
         code = os.waitstatus_to_exitcode(status)
         ending = f"it exited with {code}" if code >= 0 else f"signal {-code} killed it"
@@ -70,10 +66,6 @@ class Keeper:
         self._stopping = True
         self._close_input()
 
-    def kill(self) -> None:
-        if self.pid is not None:
-            os.kill(self.pid, signal.SIGKILL)
-
     def _replace(self) -> None:
         self.pid = None
         self._close_input()
@@ -86,11 +78,11 @@ class Keeper:
         self._restarts += 1
         self._environment["PYMON_RESTARTS"] = str(self._restarts)
         self._environment["PYMON_RESTART_REASON"] = self._reason.replace("\0", "")
-        self._start()
+        self.start()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         its_input, our_end = os.pipe()
-        self._input: int | None = our_end
+        self._input = our_end
         self._output, its_output = os.pipe()
         os.set_blocking(our_end, False)
         os.set_blocking(self._output, False)
@@ -100,6 +92,8 @@ class Keeper:
         self._looked_at = time.monotonic()
         try:
             self.pid = _spawn([its_input, its_output, its_output, self._note], self._environment)
+        except OSError as error:
+            self._warn(f"recording has stopped, because no sampler can be started: {error}")
         finally:
             os.close(its_input)
             os.close(its_output)
@@ -131,7 +125,7 @@ class Keeper:
 
 
 def _spawn(descriptors: list[int], environment: dict[str, str]) -> int:
-    arguments = [sys.executable, "-I", "-c", _BOOTSTRAP, *_import_path()]
+    arguments = interpreter.command_line(_SAMPLER)
     parent = os.getpid()
     pid = os.fork()
     if pid:
@@ -150,14 +144,3 @@ def _spawn(descriptors: list[int], environment: dict[str, str]) -> int:
         os.write(2, f"{error}\n".encode(errors="replace"))
     finally:
         os._exit(1)
-
-
-def _import_path() -> list[str]:
-    """Our own, without the current directory, unless that is where pymon itself comes from."""
-    try:
-        here = os.path.realpath(os.curdir)
-    except OSError:
-        here = None
-    path = [entry for entry in sys.path if os.path.isabs(entry) and os.path.realpath(entry) != here]
-    home = os.path.dirname(os.path.dirname(os.path.abspath(pymon.__file__)))
-    return path if home in path else [*path, home]

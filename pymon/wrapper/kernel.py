@@ -6,18 +6,49 @@ import signal
 from collections.abc import Sequence
 
 _SET_PARENT_DEATH_SIGNAL = 1
+_SET_NAME = 15
 _SET_CHILD_SUBREAPER = 36
+_STRUCTURE_BYTES = 128  # Of both sigset_t and siginfo_t
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Received(ctypes.Structure):
+    """siginfo_t."""
+
+    _fields_ = (
+        ("number", ctypes.c_int),
+        ("errno", ctypes.c_int),
+        ("code", ctypes.c_int),
+        ("alignment", ctypes.c_void_p * 0),
+        ("sender", ctypes.c_int),
+        ("rest", ctypes.c_char * _STRUCTURE_BYTES),
+    )
 
 
 def _prctl(option: int, value: int) -> None:
     _libc.prctl(option, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))
 
 
-def adopt_orphans(wanted: bool) -> None:
-    """While this is on, a descendant that loses its parent becomes our child, not init's."""
-    _prctl(_SET_CHILD_SUBREAPER, wanted)
+def adopt_orphans() -> None:
+    """From now on, a descendant that loses its parent becomes our child, not init's."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def call_myself(name: str) -> None:
+    """For `top`, and so that `killall python` means the command alone."""
+    _libc.prctl(_SET_NAME, name.encode())
+
+
+def next_signal(patience_s: int) -> Received | None:
+    """Take a pending signal, or wait for one.
+
+    Not `signal.sigtimedwait`, which returns unset memory when a stop outlasts its timeout.
+    """
+    everything, received = ctypes.create_string_buffer(_STRUCTURE_BYTES), Received()
+    _libc.sigfillset(everything)
+    timeout = (ctypes.c_long * 2)(patience_s, 0)
+    return received if _libc.sigtimedwait(everything, ctypes.byref(received), timeout) > 0 else None
 
 
 def die_with(parent: int) -> None:

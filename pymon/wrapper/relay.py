@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 
+from pymon.wrapper.kernel import Received
 from pymon.wrapper.witness import Witness
 
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -12,14 +13,17 @@ _SENT_BY_KERNEL = 0x80
 
 
 class Relay:
+    """Make it as soon as the command has started."""
+
     def __init__(self, command: int, witness: Witness) -> None:
         self._command = command
         self._witness = witness
         self._asked_to_stop: int | None = None
-        self.command_is_stopped = False
+        self._came_too_early = set(signal.sigpending())
+        self.command_stopped_by: int | None = None
 
-    def pass_on(self, received: signal.struct_siginfo) -> None:
-        number = received.si_signo
+    def pass_on(self, received: Received) -> None:
+        number = received.number
         if number in _JOB_CONTROL_STOPS:
             self._asked_to_stop = number
         elif number == signal.SIGCONT:
@@ -31,21 +35,35 @@ class Relay:
     def stop_with_command(self) -> None:
         """The shell waits for us, so it is we who must be seen to stop.
 
-        Only if we were asked to as well: whoever stops the command alone continues it alone.
+        Only if we were asked to as well, or an editor has suspended itself on our terminal:
+        whoever else stops the command alone continues it alone.
         """
-        if self.command_is_stopped and (number := self._asked_to_stop):
-            self._asked_to_stop = None
+        number = self._asked_to_stop
+        if self.command_stopped_by == signal.SIGTSTP and _in_foreground():
+            number = signal.SIGTSTP
+        if self.command_stopped_by and number:
+            self._asked_to_stop = self.command_stopped_by = None
             os.kill(os.getpid(), number)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
             signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
-    def _command_has_had(self, received: signal.struct_siginfo) -> bool:
-        if received.si_pid == os.getpid():
+    def _command_has_had(self, received: Received) -> bool:
+        if received.sender == os.getpid():
             return True  # Our own SIGPIPE or SIGXFSZ is no news for the command.
         if self._witness.present:
-            sent_to_all = self._witness.also_got(received.si_signo)
+            sent_to_all = self._witness.also_got(received.number)
         else:
-            sent_to_all = received.si_code == _SENT_BY_KERNEL
-        if received.si_pid == self._command:
+            sent_to_all = received.code == _SENT_BY_KERNEL
+        if received.number in self._came_too_early:
+            self._came_too_early.discard(received.number)
+            return False
+        if received.sender == self._command:
             return True  # It signalled its parent, or its whole group.
         return sent_to_all and os.getpgid(self._command) == os.getpgrp()
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/proc/self/stat", "rb") as file:
+        foreground_group = file.read().rpartition(b")")[2].split()[5]
+        return int(foreground_group) == os.getpgrp()
+    return False

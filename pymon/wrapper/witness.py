@@ -1,8 +1,8 @@
 """Telling a signal for pymon alone from one that the command has had as well.
 
-The terminal, `kill -- -PGID` and Slurm signal every process, and the kernel does not say that
-they did. So a bystander sits in our process group with all signals blocked: what is pending
-there reached the command too. It is `cat` on a pipe, which costs nearly nothing and ends with us.
+The terminal, `kill -- -PGID` and Slurm may signal every process, and the kernel does not say that
+they did. So a bystander sits beside the command with all signals blocked: what is pending there
+reached the command too. It is `cat` on a pipe, which costs nearly nothing and ends with us.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ from pymon.wrapper import kernel
 
 # Slurm signals a job's processes one after the other, and ours may be the first.
 _PATIENCE_S = 0.05
+# By this the sampler knows that it is not one of the job's processes.
+_MARK = {"PYMON_WITNESS": "1"}
 
 
 class Witness:
@@ -39,13 +41,21 @@ class Witness:
             self.dismiss()
             self._pid, self._lifeline = successor
         got_it = number in self._seen
-        self._seen.discard(number)
+        # Of a burst, the old bystander shows one signal, while we may have another waiting.
+        if number not in signal.sigpending() or number in self._pending():
+            self._seen.discard(number)
         return got_it
 
     def dismiss(self) -> None:
-        if self._lifeline is not None:
+        if self._pid is not None:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            self.child_ended(self._pid)
+
+    def child_ended(self, pid: int) -> None:
+        if pid == self._pid and self._lifeline is not None:
             os.close(self._lifeline)
-        self._pid = self._lifeline = None
+            self._pid = self._lifeline = None
 
     def _pending(self) -> set[int]:
         with contextlib.suppress(OSError), open(f"/proc/{self._pid}/status", "rb") as status:
@@ -57,29 +67,18 @@ class Witness:
 
 
 def _start_bystander() -> tuple[int, int] | tuple[None, None]:
-    """It is orphaned on purpose: as our descendant it would count among the job's processes."""
     its_input, lifeline = os.pipe()
-    answer, report = os.pipe()
-    kernel.adopt_orphans(False)
-    with contextlib.suppress(OSError):
-        go_between = os.fork()
-        if go_between == 0:
-            try:
-                os.dup2(its_input, 0)
-                os.dup2(report, 1)
-                kernel.close_descriptors_from(2)
-                silence = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-                os.environ["PATH"] = os.defpath + os.pathsep + os.environ.get("PATH", "/")
-                os.write(1, b"%d" % os.posix_spawnp("cat", ["cat"], {}, file_actions=silence))
-            finally:
-                os._exit(0)
-        os.waitpid(go_between, 0)
-    kernel.adopt_orphans(True)
-    os.close(its_input)
-    os.close(report)
-    with open(answer, "rb") as pipe:
-        pid = pipe.read()
-    if not pid:
-        os.close(lifeline)
-        return None, None
-    return int(pid), lifeline
+    inherited = [fd for fd in kernel.open_descriptors() if fd > 2]
+    actions = [
+        (os.POSIX_SPAWN_DUP2, its_input, 0),
+        *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)),
+        *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited),
+    ]
+    try:
+        for program in ("/bin/cat", "cat"):
+            with contextlib.suppress(OSError):
+                return os.posix_spawnp(program, ["cat"], _MARK, file_actions=actions), lifeline
+    finally:
+        os.close(its_input)
+    os.close(lifeline)
+    return None, None

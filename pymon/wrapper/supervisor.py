@@ -1,0 +1,155 @@
+"""The process that lives as long as the command: it passes signals on and keeps the sampler."""
+
+import contextlib
+import marshal
+import os
+import signal
+import sys
+import time
+
+from pymon.errors import PymonError
+from pymon.wrapper import command, errand, kernel
+from pymon.wrapper.keeper import Keeper
+from pymon.wrapper.relay import Relay
+from pymon.wrapper.witness import Witness
+
+_LOOK_EVERY_S = 1
+_SET_UP_S = 20.0
+_LAST_ROWS_S = 15.0
+_SEALING_S = 60.0
+
+_said: set[str] = set()
+
+
+def main(request_descriptor: int) -> None:
+    """Entered with all signals blocked. It never returns."""
+    with open(request_descriptor, "rb") as file:
+        file.seek(0)
+        request = marshal.load(file)
+    command.fill_closed_streams()
+    arguments, root, name = request["arguments"], request["root"], request["name"]
+    ignored = command.ignored_signals()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    kernel.call_myself("pymon")
+    kernel.adopt_orphans()
+
+    def set_up() -> dict[str, str]:
+        from pymon.wrapper import recording
+
+        return recording.begin(
+            os.fsdecode(name or os.path.basename(arguments[0])),
+            request["interval_ms"],
+            os.fsdecode(root),
+        )
+
+    try:
+        variables = errand.run(set_up, _SET_UP_S)
+    except errand.ErrandError as error:
+        say(f"the command runs, but is not recorded: {error}")
+        variables = {}
+    for problem in variables.pop("problems", "").split("\0"):
+        say(problem)
+
+    witness = Witness()
+    try:
+        pid = command.start(arguments, variables.get("PYMON_FOLDER"), request["blocked"], ignored)
+    except PymonError as error:
+        say(str(error))
+        witness.dismiss()
+        _discard(variables)
+        os._exit(error.exit_code)
+    relay = Relay(pid, witness)
+    command.release_inherited_descriptors()
+    keeper = Keeper(variables, say)
+    if variables:
+        keeper.start()
+
+    status = _watch(pid, relay, keeper, witness)
+    end_ms = time.time_ns() // 1_000_000
+    witness.dismiss()
+    if variables:
+        _stop_sampler(keeper)
+        _finish(variables, status, end_ms)
+    command.end_like(status)
+
+
+def say(text: str) -> None:
+    """One line on stderr, once. Stdout is the command's."""
+    if text and text not in _said:
+        _said.add(text)
+        line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+        with contextlib.suppress(OSError):
+            os.write(2, f"pymon: {line}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+
+
+def _watch(command_pid: int, relay: Relay, keeper: Keeper, witness: Witness) -> int:
+    """Until the command ends; return its wait status."""
+    while True:
+        for pid, status in _changed_children():
+            if pid == command_pid:
+                if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                    return status
+                relay.command_stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
+            elif os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                keeper.child_ended(pid, status)
+                witness.child_ended(pid)
+        relay.stop_with_command()
+        keeper.look()
+        received = kernel.next_signal(_LOOK_EVERY_S)
+        # The kernel's own SIGCHLD has a positive code; one that somebody sent has not.
+        if received and not (received.number == signal.SIGCHLD and received.code > 0):
+            if received.number not in (signal.SIGWINCH, signal.SIGCONT):
+                keeper.flush()
+            relay.pass_on(received)
+
+
+def _changed_children() -> list[tuple[int, int]]:
+    changes = []
+    with contextlib.suppress(ChildProcessError):
+        while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+            changes.append(change)
+    return changes
+
+
+def _stop_sampler(keeper: Keeper) -> None:
+    keeper.stop()
+    if (pid := keeper.pid) is not None:
+        try:
+            keeper.child_ended(pid, errand.wait(pid, _LAST_ROWS_S))
+        except errand.ErrandError as error:
+            say(f"the sampler was killed, so the recording's end may be missing: {error}")
+
+
+def _finish(variables: dict[str, str], status: int, end_ms: int) -> None:
+    def close() -> dict[str, str]:
+        from pymon.wrapper import recording
+
+        return {"line": recording.end(variables, status, end_ms)}
+
+    def seal() -> dict[str, str]:
+        from pymon.wrapper import recording
+
+        recording.seal(variables["PYMON_FOLDER"])
+        return {}
+
+    try:
+        line = errand.run(close, _SET_UP_S)["line"]
+    except errand.ErrandError as error:
+        say(f"the command's end could not be recorded: {error}")
+        return
+    # A journal is as readable as Parquet, and the first reader seals it.
+    with contextlib.suppress(errand.ErrandError):
+        errand.run(seal, _SEALING_S)
+    say(line)
+
+
+def _discard(variables: dict[str, str]) -> None:
+    def discard() -> dict[str, str]:
+        from pymon.wrapper import recording
+
+        recording.discard(variables)
+        return {}
+
+    if variables:
+        with contextlib.suppress(errand.ErrandError):
+            errand.run(discard, _SET_UP_S)
