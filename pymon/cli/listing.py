@@ -1,0 +1,77 @@
+"""`pymon list`."""
+
+import json
+import shutil
+import sys
+
+import click
+
+from pymon import store
+from pymon.cli import job_table
+from pymon.cli.options import location_options
+from pymon.config import expand, load_config
+from pymon.store.state import Recording
+from pymon.views.safe_text import printable
+
+_FORMAT_VERSION = 1
+_PIPED_WIDTH = 80
+_TABLE_ROWS = 20
+
+
+@click.command()
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help=f"Show the newest N; 0 shows all.  [default: {_TABLE_ROWS}; with --json, all]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with each job's folder.")
+@location_options
+def command(limit: int | None, as_json: bool, cluster: str | None, root: str | None) -> None:
+    """List your recorded jobs, newest first."""
+    if limit is None and not as_json:
+        limit = _TABLE_ROWS
+    found = store.list_jobs(cluster=cluster, root=root, limit=limit + 1 if limit else None)
+    recordings = found[: limit or None]
+    if as_json:
+        jobs = [_as_json(recording) for recording in recordings]
+        click.echo(json.dumps({"format_version": _FORMAT_VERSION, "jobs": jobs}, indent=2))
+    elif recordings:
+        on_terminal = sys.stdout is not None and sys.stdout.isatty()
+        width = shutil.get_terminal_size().columns if on_terminal else _PIPED_WIDTH
+        header, *rows = job_table.lines([recording.job for recording in recordings], width)
+        click.echo("\n".join([click.style(header, bold=True), *rows]))
+        if len(found) > len(recordings):
+            click.echo("There are older ones: `pymon list --limit 0` shows all.", err=True)
+    else:
+        click.echo(_nothing_yet(cluster, root), err=True)
+
+
+def _as_json(recording: Recording) -> dict[str, object]:
+    job = recording.job
+    return {
+        "id": job.id,
+        "cluster": job.cluster,
+        "name": job.name,
+        "user": job.user,
+        "state": job.state,
+        "exit_code": job.exit_code,
+        "nodes": job.nodes,
+        "gpus": job.gpus,
+        "start_time": job.start_time and job.start_time.isoformat(),
+        "end_time": job.end_time and job.end_time.isoformat(),
+        "elapsed_s": job.elapsed_s,
+        "ended": recording.ended,
+        "path": str(recording.path.absolute()),
+    }
+
+
+def _nothing_yet(cluster: str | None, root: str | None) -> str:
+    which = f" of cluster {printable(cluster)}" if cluster else ""
+    where = printable(expand(root) if root else load_config().root)
+    return (
+        f"There are no recordings{which} under {where}. To make one:\n"
+        "  sbatch --gpu-monitor job.sh\n"
+        "  pymon run -- python train.py"
+    )
