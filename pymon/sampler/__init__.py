@@ -1,0 +1,1 @@
+"""Runs inside the job, on the standard library and pynvml alone. See docs/sampler.md."""
