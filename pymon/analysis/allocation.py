@@ -1,0 +1,107 @@
+"""When the job held each node, so that time without rows shows as unobserved."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from pymon.analysis.known import known_max, known_min
+from pymon.analysis.model import Span
+from pymon.analysis.series import Series
+from pymon.run import Node, Run
+
+_SLURM_CLOCK_S = 2.0  # Slurm rounds to seconds, on another machine's clock.
+_START_AND_STOP_S = 5.0  # What a sampler may take to start, or miss at the end, without remark
+_LIVE_LAG_S = 30.0  # A running job's latest rows may not have reached the reader yet.
+
+
+class Stay:
+    """The job's time on one node."""
+
+    def __init__(self, run: Run, node: str | None, samplers: Sequence[Node]) -> None:
+        self.node = node
+        self.samplers = samplers
+        self.interval_s = known_max(sampler.interval_s for sampler in samplers)
+        self._run = run
+        self._latest = last_attempt(run)
+
+    def spans(self, series: Series | None, attempts: Iterable[int] = ()) -> dict[int, Span]:
+        """What was held in each attempt that has rows, or is named."""
+        seen = {}
+        if series is not None:
+            for attempt, rows in series.attempts.items():
+                seen[attempt] = Span(float(series.start[rows][0]), float(series.end[rows][-1]))
+            if not series.dated:
+                return seen
+        held = {each: self._held(each, seen.get(each)) for each in sorted({*seen, *attempts})}
+        return {attempt: span for attempt, span in held.items() if span is not None}
+
+    def gaps(self, series: Series | None, held: dict[int, Span]) -> list[Span]:
+        found: list[Span] = []
+        slack = (self.interval_s or 0.0) + _START_AND_STOP_S
+        for attempt, span in held.items():
+            rows = series.attempts.get(attempt) if series else None
+            if series is None or rows is None:
+                edges = [span]
+            else:
+                first, last = float(series.start[rows][0]), float(series.end[rows][-1])
+                edges = [Span(span.start, first), Span(last, span.end)]
+                after = series.after_gaps
+                after = after[(after > rows.start) & (after < rows.stop)]
+                found += map(Span, series.end[after - 1].tolist(), series.start[after].tolist())
+            found += [edge for edge in edges if edge.seconds > slack]
+        return found
+
+    def _held(self, attempt: int, seen: Span | None) -> Span | None:
+        samplers = [sampler for sampler in self.samplers if sampler.attempt == attempt]
+        start = known_min(_seconds(each.began_time or each.start_time) for each in samplers)
+        end = known_max(_seconds(each.end_time) for each in samplers)
+        slurms = job_span(self._run)
+        evidence = seen.end if seen else start
+        # After a requeue, Slurm's times may be those of an attempt that was never recorded.
+        current = slurms and (evidence is None or slurms.start <= evidence + _SLURM_CLOCK_S)
+        if slurms and current and attempt >= self._latest:
+            start = slurms.start
+            end = slurms.end if slurms.seconds > 0 else end
+        if seen is None:
+            return None if start is None else Span(start, max(start, end or start))
+        lag = _LIVE_LAG_S + (self.interval_s or 0.0)
+        if end is None or (not self._run.ended and end - seen.end < lag):
+            end = seen.end
+        return Span(seen.start if start is None else min(start, seen.start), max(end, seen.end))
+
+
+def last_attempt(run: Run) -> int:
+    recorded = known_max(sampler.attempt for sampler in run.nodes)
+    if recorded is not None:
+        return recorded
+    return run.job.attempts - 1 if run.job else 0
+
+
+def job_span(run: Run) -> Span | None:
+    """The latest attempt by Slurm's account; of no length if its end is not known."""
+    if run.job is None or run.job.start_time is None:
+        return None
+    start = run.job.start_time.timestamp()
+    end = _seconds(run.job.end_time) if run.ended else None
+    return Span(start, max(start, end or start + (run.job.elapsed_s or 0.0)))
+
+
+def hull(spans: Iterable[Span]) -> Span | None:
+    listed = list(spans)
+    if not listed:
+        return None
+    return Span(min(span.start for span in listed), max(span.end for span in listed))
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """In order, with those that touch joined."""
+    joined: list[Span] = []
+    for span in sorted(spans):
+        if joined and span.start <= joined[-1].end:
+            joined[-1] = Span(joined[-1].start, max(joined[-1].end, span.end))
+        else:
+            joined.append(span)
+    return joined
+
+
+def _seconds(time: datetime | None) -> float | None:
+    return None if time is None else time.timestamp()

@@ -1,0 +1,71 @@
+"""Arrow columns as numpy arrays, and the arithmetic that every part of the analysis shares."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Indices = NDArray[np.intp]
+
+
+def numbers(column: pa.ChunkedArray) -> Floats | None:
+    """A column with NaN for null, or None if it holds nothing.
+
+    It reads the buffers itself, because `to_numpy` imports pandas where that is installed.
+    """
+    if column.null_count == len(column):
+        return None
+    stored = np.float64 if pa.types.is_floating(column.type) else np.dtype(f"i{_width(column)}")
+    parts = [_chunk(chunk, stored) for chunk in column.chunks if len(chunk)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _width(column: pa.ChunkedArray) -> int:
+    return int(column.type.bit_width) // 8
+
+
+def _chunk(chunk: pa.Array, stored: Any) -> Floats:
+    if chunk.null_count == len(chunk):
+        return np.full(len(chunk), np.nan)
+    validity, data = chunk.buffers()
+    last = chunk.offset + len(chunk)
+    values: Floats = np.frombuffer(data, stored, last)[chunk.offset :].astype(float, copy=False)
+    if chunk.null_count:
+        bits = np.unpackbits(np.frombuffer(validity, np.uint8), count=last, bitorder="little")
+        values = np.where(bits[chunk.offset :].view(bool), values, np.nan)
+    return values
+
+
+def mean(values: Floats | None, weights: Floats) -> float | None:
+    """The weighted mean of the known values. A weight of zero leaves a row out."""
+    if values is None:
+        return None
+    # Not `dot`, for which BLAS would start a thread on each of a login node's cores.
+    weighted = float(np.einsum("i,i", values, weights))
+    if np.isnan(weighted):
+        known = ~np.isnan(values)
+        weights = weights[known]
+        weighted = float(np.einsum("i,i", values[known], weights))
+    whole = float(weights.sum())
+    return weighted / whole if whole > 0 else None
+
+
+def highest(values: Floats | None) -> float | None:
+    if values is None or not len(values):
+        return None
+    top = float(np.fmax.reduce(values))
+    return None if np.isnan(top) else top
+
+
+def total(values: Floats | None) -> float | None:
+    return None if values is None or highest(values) is None else float(np.nansum(values))
+
+
+def either(preferred: Floats | None, fallback: Floats | None) -> Floats | None:
+    """Row by row, the first that is known."""
+    if preferred is None or fallback is None:
+        return fallback if preferred is None else preferred
+    return np.where(np.isnan(preferred), fallback, preferred)

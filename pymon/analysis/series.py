@@ -1,0 +1,176 @@
+"""A GPU's or a node's rows on a time axis: what time each stands for, and what none does."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from pymon.analysis.arrays import Floats, Indices, numbers
+
+AXIS_COLUMNS = ("time", "attempt", "duration_s")
+
+# A row that comes later than both of these follows a gap: the sampler was stopped or suspended.
+_LATE_INTERVALS = 3.0
+_LATE_SECONDS = 15.0
+_JITTER = 0.25  # Of an interval
+_LARGEST = 1e15  # No sensor gives more, or less than zero.
+
+
+class Series:
+    """Rows in time order. Row i stands for the `cover[i]` seconds up to `end[i]`; none overlap.
+
+    Without times and durations, `timed` is false and each row counts as one second.
+    """
+
+    def __init__(self, columns: Mapping[str, Floats], count: int, interval_s: float | None) -> None:
+        self._columns = dict(columns)
+        self.count = count
+        time = self._columns.pop("time", None)
+        self.dated = time is not None and not np.isnan(time).all()
+        if time is not None and self.dated:
+            self.end = self._ordered(_filled(time / 1000))
+        duration = self["duration_s"]
+        if not self.dated:
+            usual = _median(duration) or 1.0
+            steps = (
+                np.full(count, usual) if duration is None else np.nan_to_num(duration, nan=usual)
+            )
+            self.end = np.cumsum(steps)
+        elif interval_s is None:
+            self.end = _ties_spread(self.end)
+
+        step = np.diff(self.end, prepend=-np.inf)
+        usual_step = _median(step[1:]) if self.dated else None
+        self.interval_s = interval_s or _median(duration) or usual_step
+        self.timed = self.interval_s is not None
+        self.cover = _cover(step, duration, self.interval_s) if self.interval_s else np.ones(count)
+
+    def __getitem__(self, name: str) -> Floats | None:
+        """A column with NaN for unknown, or None if no row has it."""
+        return self._columns.get(name)
+
+    @cached_property
+    def start(self) -> Floats:
+        return self.end - self.cover
+
+    @cached_property
+    def attempts(self) -> dict[int, slice]:
+        """The rows of each attempt."""
+        attempt = self["attempt"]
+        if attempt is None:
+            return {0: slice(0, self.count)}
+        attempt = np.fmax.accumulate(np.nan_to_num(attempt))
+        edges = [0, *(np.flatnonzero(np.diff(attempt)) + 1).tolist(), self.count]
+        return {int(attempt[a]): slice(a, b) for a, b in pairwise(edges)}
+
+    @cached_property
+    def after_gaps(self) -> Indices:
+        """The rows before which time passed unobserved."""
+        return np.flatnonzero(self.start[1:] - self.end[:-1] > 1e-3) + 1
+
+    def _ordered(self, time: Floats) -> Floats:
+        if not (time[1:] < time[:-1]).any():
+            return time
+        order = np.argsort(time, kind="stable")
+        self._columns = {name: values[order] for name, values in self._columns.items()}
+        return time[order]
+
+
+def whole_series(rows: pa.Table, interval_s: float | None) -> Series:
+    return Series(_sane(_numeric(rows)), len(rows), interval_s)
+
+
+def gpu_series(
+    rows: pa.Table, interval_s: float | None
+) -> Iterator[tuple[str | None, int | None, Series]]:
+    """Each GPU's UUID, index and rows. The UUID tells GPUs apart, and failing that the index."""
+    columns = _numeric(rows)
+    index = columns.pop("gpu_index", None)
+    keys = np.zeros(len(rows)) if index is None else -1 - np.nan_to_num(index, nan=-1)
+    if rows["gpu_uuid"].null_count < len(rows):
+        encoded = rows["gpu_uuid"].dictionary_encode()
+        codes = numbers(pa.chunked_array([chunk.indices for chunk in encoded.chunks]))
+        assert codes is not None
+        keys = np.where(np.isnan(codes), keys, codes + 1)
+    for chosen, last, count in _groups(keys):
+        own = _sane({name: np.ascontiguousarray(cells[chosen]) for name, cells in columns.items()})
+        uuid, number = rows["gpu_uuid"][last].as_py(), rows["gpu_index"][last].as_py()
+        yield uuid, number, Series(own, count, interval_s)
+
+
+def _groups(keys: Floats) -> Iterator[tuple[slice | Indices, int, int]]:
+    """Each key's rows, its last row and their count, in order of first appearance."""
+    if not len(keys):
+        return
+    repeats = np.flatnonzero(keys[1:257] == keys[0])
+    turn = int(repeats[0]) + 1 if len(repeats) else 0
+    if turn and len(set(keys[:turn])) == turn and (keys[turn:] == keys[:-turn]).all():
+        for first in range(turn):  # The usual case: the GPUs take turns, and nothing is sorted.
+            taken = range(first, len(keys), turn)
+            yield slice(first, None, turn), taken[-1], len(taken)
+        return
+    order = np.argsort(keys, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+    for group in sorted(groups, key=lambda group: int(group[0])):
+        yield group, int(group[-1]), len(group)
+
+
+def _numeric(rows: pa.Table) -> dict[str, Floats]:
+    found = {name: numbers(rows[name]) for name in rows.column_names if name != "gpu_uuid"}
+    return {name: values for name, values in found.items() if values is not None}
+
+
+def _sane(columns: Mapping[str, Floats]) -> dict[str, Floats]:
+    """Without the values that cannot be readings, and without the columns that have no others."""
+    kept = {}
+    for name, values in columns.items():
+        least = -_LARGEST if name == "time" else 0.0
+        most = 100.5 if name.endswith("_pct") else _LARGEST
+        if not least <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= most:
+            values = np.where((values >= least) & (values <= most), values, np.nan)
+            if np.isnan(values).all():
+                continue
+        kept[name] = values
+    return kept
+
+
+def _filled(time: Floats) -> Floats:
+    """A row without a time lies between its neighbours."""
+    missing = np.isnan(time)
+    if missing.any():
+        time[missing] = np.interp(np.flatnonzero(missing), np.flatnonzero(~missing), time[~missing])
+    return time
+
+
+def _ties_spread(time: Floats) -> Floats:
+    """A log's clock may be coarser than its interval: rows of one time share the tick before it."""
+    last = np.append(np.flatnonzero(time[1:] != time[:-1]), len(time) - 1)
+    if len(last) in (1, len(time)):
+        return time
+    steps = np.diff(time[last], prepend=-np.inf)
+    tick = np.minimum(steps, _median(steps[1:]) or 0.0)
+    sizes = np.diff(last, prepend=-1)
+    rows_to_last = np.repeat(last, sizes) - np.arange(len(time))
+    spread: Floats = time - rows_to_last * np.repeat(tick / sizes, sizes)
+    return spread
+
+
+def _median(seconds: Floats | None) -> float | None:
+    if seconds is None:
+        return None
+    some = seconds[:: len(seconds) // 4096 + 1]
+    some = np.sort(some[some > 0])
+    return round(float(some[(len(some) - 1) // 2]), 6) if len(some) else None
+
+
+def _cover(step: Floats, duration: Floats | None, interval: float) -> Floats:
+    cover = step.copy() if duration is None else np.where(np.isnan(duration), step, duration)
+    late = np.flatnonzero(cover > max(_LATE_INTERVALS * interval, _LATE_SECONDS))
+    if len(late):
+        # Several long steps in a row are no gaps: a log may change its interval.
+        padded = np.pad(np.where(np.isinf(cover), interval, cover), 2, constant_values=interval)
+        nearby = np.sort(padded[late[:, None] + np.arange(5)], axis=1)[:, 2]
+        cover[late] = np.where(cover[late] > _LATE_INTERVALS * nearby, nearby, cover[late])
+    return np.where(step - cover <= _JITTER * interval, step, cover)

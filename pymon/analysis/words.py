@@ -1,0 +1,87 @@
+"""Figures as people read them. Everything here is ASCII."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from pymon.analysis.model import GpuSummary
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms" if seconds >= 0.0005 else "0s"
+    if seconds < 9.95:
+        return f"{round(seconds, 1):g}s"
+    whole = round(seconds)
+    if whole < 60:
+        return f"{whole}s"
+    if whole < 3600:
+        return _two_units(whole, 60, "m", "s")
+    minutes = round(seconds / 60)
+    if minutes < 48 * 60:
+        return _two_units(minutes, 60, "h", "m")
+    return _two_units(round(seconds / 3600), 24, "d", "h")
+
+
+def _two_units(count: int, per_large: int, large: str, small: str) -> str:
+    whole, rest = divmod(count, per_large)
+    return f"{whole}{large} {rest}{small}" if rest else f"{whole}{large}"
+
+
+def amount(value: float) -> str:
+    """Two or three figures, without an exponent."""
+    if value == 0 or value >= 99.95:
+        return f"{value:,.0f}"
+    if value >= 0.995:
+        return f"{value:.1f}"
+    return f"{value:.2f}" if value >= 0.095 else f"{value:.3f}" if value >= 0.0005 else "<0.001"
+
+
+def size(mib: float) -> str:
+    if mib < 1024:
+        return f"{mib:.0f} MiB"
+    return f"{amount(mib / 1024).removesuffix('.0')} GiB"
+
+
+def energy(wh: float) -> str:
+    return f"{amount(wh)} Wh" if wh < 1000 else f"{amount(wh / 1000)} kWh"
+
+
+def percent(pct: float) -> str:
+    return "<1%" if 0 < pct <= 0.5 else f"{pct:.0f}%"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listing(items: Sequence[str], most: int = 4) -> str:
+    if len(items) > most:
+        return f"{', '.join(items[: most - 1])} and {len(items) - most + 1} more"
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def ranges(numbers: Iterable[int], most: int = 6) -> str:
+    """0-3,6, as Slurm writes them."""
+    parts = []
+    for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        parts.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(parts if len(parts) <= most else [*parts[: most - 1], "..."])
+
+
+def natural(name: str | None) -> list[str | int]:
+    """A sort key that puts node2 before node10."""
+    parts = re.split(r"([0-9]{1,18})", name or "")
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def gpu_label(gpu: GpuSummary) -> str:
+    """node1:0, as short as what is known allows."""
+    if gpu.index is not None:
+        which = str(gpu.index)
+    elif gpu.uuid:
+        which = gpu.uuid[:12]
+    else:
+        return gpu.node or "GPU"
+    return f"{gpu.node}:{which}" if gpu.node else which

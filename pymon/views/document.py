@@ -1,0 +1,96 @@
+"""A summary as JSON. Its keys are public: add to them, and never rename or remove one."""
+
+import json
+from dataclasses import fields
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pymon.analysis.model import DataQuality, Span, Summary
+
+FORMAT_VERSION = 1
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+Json = dict[str, Any]
+
+
+def to_json(summary: Summary) -> str:
+    return json.dumps(to_document(summary), indent=2, allow_nan=False)
+
+
+def to_document(summary: Summary) -> Json:
+    origin = summary.span.start if summary.span else 0.0
+    lone_task = summary.job and summary.job.array_job_id is not None and not summary.tasks
+    host = summary.host
+    return {
+        "format_version": FORMAT_VERSION,
+        **_overview(summary),
+        "start_time": iso_time(origin) if summary.span and summary.dated else None,
+        "duration_s": _plain(summary.span.seconds) if summary.span else None,
+        "attempts": [_record(attempt, origin) for attempt in summary.attempts],
+        "gpus": [_record(gpu) for gpu in summary.gpus],
+        "host": host and {**_record(host, omit="nodes"), "nodes": [*map(_record, host.nodes)]},
+        "findings": [],
+        "data_quality": _quality(summary.quality, origin),
+        "tasks": [_overview(task) for task in ((summary,) if lone_task else summary.tasks)],
+    }
+
+
+def iso_time(seconds: float) -> str | None:
+    try:
+        return _iso(_EPOCH + timedelta(seconds=seconds))
+    except OverflowError:
+        return None
+
+
+def _overview(summary: Summary) -> Json:
+    return {
+        "job": summary.job and _record(summary.job),
+        "path": summary.path and str(summary.path),
+        "ended": summary.ended,
+        "verdict": "unknown",
+        "gpu_hours": {
+            "total": summary.gpu_hours_total,
+            **dict.fromkeys(("working", "startup", "stalled", "idle_tail", "unused")),
+            "unobserved": summary.gpu_hours_unobserved,
+        },
+        "energy_wh": _plain(summary.energy_wh),
+    }
+
+
+def _quality(quality: DataQuality, origin: float) -> Json:
+    return {
+        **_record(quality, omit="gaps events"),
+        "gaps": [_record(gap, origin) for gap in quality.gaps],
+        "events": [_record(event, origin) for event in quality.events],
+        "checks_not_run": [],
+    }
+
+
+def _record(record: Any, origin: float = 0.0, omit: str = "") -> Json:
+    found = {}
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if field.name == "span":
+            found.update(_span(value, origin))
+        elif field.name not in omit.split():
+            found[field.name] = _plain(value)
+    return found
+
+
+def _span(span: Span | None, origin: float) -> Json:
+    return {
+        "start_s": span and _plain(span.start - origin),
+        "end_s": span and _plain(span.end - origin),
+    }
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, float):
+        return round(value, 3)
+    if isinstance(value, datetime):
+        return _iso(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _iso(time: datetime) -> str:
+    return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,50 @@
+"""CPU, RAM and energy, against what was requested."""
+
+from pymon.analysis import words
+from pymon.analysis.model import HostUsage, Summary
+from pymon.views.page import Page
+
+
+def write_resources(page: Page, summary: Summary) -> None:
+    if summary.host is not None:
+        whole = not summary.quality.unobserved_nodes
+        scope = " per task" if summary.is_array else ""
+        page.field("CPU", _cpu(summary.host, scope, whole))
+        page.field("RAM", _ram(summary.host, summary, whole))
+    if summary.energy_wh is not None:
+        partial = any(gpu.energy_wh is None for gpu in summary.gpus)
+        partial |= summary.quality.unobserved_gpus > 0
+        which = "the GPUs that reported it" if partial else "the GPUs"
+        page.field("Energy", f"{words.energy(summary.energy_wh)} drawn by {which}")
+
+
+def _cpu(host: HostUsage, scope: str, whole: bool) -> str:
+    requested = host.cpus_requested
+    if host.cpu_cores_mean is None:
+        return "unknown" + (f" of {requested} requested" if requested else "")
+    text = f"{host.cpu_cores_mean:.1f}"
+    text += f" of {words.count(requested, 'CPU')}" if requested else " CPUs"
+    text += f" busy on average{scope}{_share(host.cpu_cores_mean, requested, whole)}"
+    if host.cpu_time_s is not None:
+        text += f", {words.duration(host.cpu_time_s)} of CPU time"
+    return text
+
+
+def _ram(host: HostUsage, summary: Summary, whole: bool) -> str:
+    requested = f" of {words.size(host.ram_requested_mib)}" if host.ram_requested_mib else ""
+    if host.ram_peak_mib is None:
+        return "unknown" + (requested and f"{requested} requested")
+    text = f"{words.size(host.ram_peak_mib)}{requested} at the peak"
+    text += _share(host.ram_peak_mib, host.ram_requested_mib, whole)
+    if summary.is_array:
+        return f"{text}, in the largest task"
+    if len(host.nodes) > 1:
+        fullest = max(host.nodes, key=lambda node: node.ram_peak_mib or 0)
+        text += f"; most on {fullest.node}: {words.size(fullest.ram_peak_mib or 0)}"
+    return text
+
+
+def _share(used: float, requested: int | None, whole: bool) -> str:
+    if not whole:
+        return " (observed nodes only)"
+    return f" ({words.percent(100 * used / requested)})" if requested else ""

@@ -1,0 +1,72 @@
+"""The foot of the screen: what the data covers, and what it does not."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pymon.analysis import words
+from pymon.analysis.allocation import merged
+from pymon.analysis.model import Event, Summary
+from pymon.views.page import Page
+
+_MOST_REMARKS = 8
+_LONGEST_MESSAGE = 200
+
+
+def write_trust(page: Page, summary: Summary) -> None:
+    page.field("Data", _coverage(summary))
+    remarks = [*_missing(summary), *summary.quality.notes, *_events(summary.quality.events)]
+    if len(remarks) > _MOST_REMARKS:
+        rest = len(remarks) - _MOST_REMARKS + 1
+        remarks[_MOST_REMARKS - 1 :] = [f"{rest} more remarks are in --json."]
+    for remark in remarks:
+        page.field("", remark)
+
+
+def _coverage(summary: Summary) -> str:
+    quality = summary.quality
+    host_samples = sum(node.samples for node in summary.host.nodes) if summary.host else 0
+    if not quality.samples and not host_samples:
+        return "No samples were recorded." if summary.ended else "No samples yet."
+    samples = quality.samples or host_samples
+    text = words.count(samples, "GPU sample" if quality.samples else "host sample")
+    if quality.interval_s is None:
+        return f"{text}."
+    text += f", every {words.duration(quality.interval_s)}"
+    gaps = merged(gap.span for gap in quality.gaps)
+    if not gaps:
+        return f"{text}, no gaps."
+    text += f". {words.count(len(gaps), 'gap')}, {words.duration(sum(g.seconds for g in gaps))}"
+    nodes = list(dict.fromkeys(gap.node for gap in quality.gaps if gap.node))
+    where = f" on {words.listing(nodes, 3)}" if nodes else ""
+    return f"{text}{' in all' if len(gaps) > 1 else ''}{where}: unobserved, not idle."
+
+
+def _missing(summary: Summary) -> Iterator[str]:
+    quality = summary.quality
+    if quality.unobserved_nodes:
+        yield f"Unobserved: nothing was recorded on {words.listing(quality.unobserved_nodes)}."
+    if quality.unobserved_gpus:
+        yield f"Unobserved: {quality.unobserved_gpus} of the job's GPUs."
+    if files := quality.damaged_files:
+        names = words.listing([file.rpartition("/")[2] for file in files], 2)
+        yield f"{words.count(len(files), 'damaged file')} could not be read: {names}."
+    if quality.skipped_lines:
+        yield f"Skipped {words.count(quality.skipped_lines, 'unreadable line')}."
+
+
+def _events(events: Sequence[Event]) -> Iterator[str]:
+    alike: dict[tuple[str, int | None], list[Event]] = defaultdict(list)
+    for event in events:
+        alike[event.kind, event.code if event.kind == "xid" else None].append(event)
+    for (kind, xid), group in alike.items():
+        places = [
+            f"{event.node}:{event.gpu_index}" if event.gpu_index is not None else event.node
+            for event in group
+            if event.node
+        ]
+        text = kind if xid is None else f"Xid {xid}"
+        text += f" on {words.listing(list(dict.fromkeys(places)), 3)}" if places else ""
+        times = sum(event.count for event in group)
+        text += f", {times:,} times" if times > len(set(places)) and times > 1 else ""
+        message = (group[0].message or "")[:_LONGEST_MESSAGE]
+        yield f"{text}: {message}" if message else f"{text}."
