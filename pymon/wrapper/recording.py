@@ -1,8 +1,6 @@
 """A run's folder: making it, describing it, closing it. Only errands import this."""
 
 import contextlib
-import itertools
-import json
 import os
 import shutil
 import signal
@@ -12,7 +10,7 @@ from pathlib import Path
 from pymon import layout, store
 from pymon.config import Config, expand, load_config, user_name
 from pymon.errors import PymonError
-from pymon.store import files
+from pymon.sampler import destination, files
 from pymon.wrapper.allocation import Allocation
 
 _ATTEMPT = 0
@@ -58,7 +56,7 @@ def begin(name: str, interval_ms: int, root: str) -> dict[str, str]:
             "nodes": [allocation.node],
             "start_ms": start_ms,
         }
-        files.write_json(Path(layout.job_file(folder, _ATTEMPT)), description)
+        files.write_json(layout.job_file(folder, _ATTEMPT), description)
     except OSError as error:
         raise PymonError(
             f"{root or config.root} cannot be written ({error.strerror}). "
@@ -72,8 +70,8 @@ def end(variables: dict[str, str], status: int, end_ms: int) -> str:
     folder = variables["PYMON_FOLDER"]
     number = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
     state = "CANCELLED" if number in _CANCELLING else "FAILED" if status else "COMPLETED"
-    marker = Path(layout.end_marker(folder, variables["PYMON_NODE"], _ATTEMPT))
-    files.make_subfolder(marker.parent)
+    marker = layout.end_marker(folder, variables["PYMON_NODE"], _ATTEMPT)
+    files.make_subfolder(os.path.dirname(marker))
     code = None if number else os.WEXITSTATUS(status)
     files.write_json(
         marker, {"end_ms": end_ms, "state": state, "exit_code": code, "exit_signal": number}
@@ -96,21 +94,39 @@ def discard(variables: dict[str, str]) -> None:
 
 
 def _claim_folder(run_id: str, variables: dict[str, str], config: Config) -> str:
-    for count in itertools.count(1):
-        variables["PYMON_JOB_ID"] = run_id if count == 1 else f"{run_id}-{count}"
-        folder = layout.job_folder(variables.get("PYMON_DIR", config.root), variables["PYMON_CLUSTER"], variables["PYMON_JOB_ID"])
-        with contextlib.suppress(FileExistsError):
-            os.makedirs(folder, 0o700)
-            break
-    return folder
+    """Set PYMON_JOB_ID to an id that no other run has, wherever it is stored; make its folder."""
+    roots = {os.path.realpath(root) for root in (config.root, variables.get("PYMON_DIR")) if root}
+    count = 0
+    while True:
+        count += 1
+        variables["PYMON_JOB_ID"] = job_id = run_id if count == 1 else f"{run_id}-{count}"
+        places = [layout.job_folder(root, variables["PYMON_CLUSTER"], job_id) for root in roots]
+        with contextlib.ExitStack() as reservations:
+            if all(_reserve(place, config, reservations) for place in sorted(places)):
+                return destination.prepare_folder(variables, config)
+
+
+def _reserve(folder: str, config: Config, reservations: contextlib.ExitStack) -> bool:
+    """Whether the name is free, and ours for now. Only mkdir is atomic on every file system."""
+    parent, name = os.path.split(folder)
+    reservation = os.path.join(parent, f".{name}.reserved")
+    # Where nothing can be written, nothing can collide.
+    with contextlib.suppress(OSError):
+        destination._make_cluster_folder(parent, destination.reading_group(config))
+        try:
+            os.mkdir(reservation)
+        except FileExistsError:
+            return False
+        reservations.callback(os.rmdir, reservation)
+    return not any(os.path.lexists(folder + suffix) for suffix in ("", layout.POINTER_SUFFIX))
 
 
 def _what_was_recorded(folder: Path) -> str:
-    nodes = [json.loads(path.read_bytes()) for path in (folder / layout.NODES).glob("[!.]*.json")]
+    nodes = [files.read_json(str(path)) for path in (folder / layout.NODES).glob("[!.]*.json")]
     if not nodes:
         return "nothing was recorded"
-    if count := max(len(node["gpus"]) for node in nodes):
+    if count := max(len(node.get("gpus") or ()) for node in nodes):
         return f"recorded {count} GPU{'s' if count > 1 else ''} and the host"
-    if any(node["driver_version"] for node in nodes):
+    if any(node.get("driver_version") for node in nodes):
         return "recorded the host only, as the command was given no GPU"
     return "recorded the host only, as there is no working NVIDIA driver"
