@@ -9,8 +9,8 @@ from typing import Protocol
 import pyarrow as pa
 
 from pymon.errors import UsageError
-from pymon.store.job import Gpu, Job, Node
 from pymon.schema import TABLES
+from pymon.store.job import Gpu, Job, Node
 from pymon.store.tables import conform, empty_table
 
 __all__ = ["Gpu", "Job", "Node", "Quality", "Run", "Source"]

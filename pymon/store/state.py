@@ -16,3 +16,4 @@ class Recording:
     ended: bool
     moved_aside: bool = False
     notes: tuple[str, ...] = ()
+    damaged_files: tuple[str, ...] = ()

@@ -1,0 +1,195 @@
+"""Reads a recording's small files. A value of the wrong type counts as unknown."""
+
+import dataclasses
+import json
+import re
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+from pymon import layout
+from pymon.store.files import check_version, names_in
+from pymon.store.job import Gpu, Job, Node
+from pymon.store.streams import Stream, list_streams, natural_order, streams_named_in
+
+LARGEST_FILE = 4 << 20
+
+_JOB_FILE = re.compile(r"job\.([0-9]{1,9})\.json")
+_MARKER = re.compile(r"([^.].*)\.([0-9]{1,9})\.json")
+_MOVED_ASIDE = re.compile(r"([0-9]+)\.[0-9]{10,}")
+_RUN = re.compile(r"(?:([0-9]+)-)?run-.+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What a folder says of its job, before Slurm is asked."""
+
+    path: Path
+    job: Job
+    nodes: tuple[Node, ...]
+    first_submit_time: datetime | None
+    last_start_ms: int | None  # When the latest attempt was first seen running
+    all_marked: bool  # Every node that the latest attempt sampled has its end marker
+    marked_end: datetime | None
+    outcome_known: bool
+    has_streams: bool
+    damaged_files: tuple[str, ...]
+
+    @property
+    def moved_aside(self) -> bool:
+        return bool(_MOVED_ASIDE.fullmatch(self.path.name))
+
+    @property
+    def is_run(self) -> bool:
+        return bool(_RUN.fullmatch(self.job.id))
+
+    @property
+    def slurm_id(self) -> str | None:
+        """The raw id of the Slurm job that this is, or that this `pymon run` ran in."""
+        run = _RUN.fullmatch(self.job.id)
+        number = run[1] if run else self.job.raw_id
+        return number if number and re.fullmatch("[0-9]{1,10}", number) else None
+
+
+def outcome_file(folder: Path, attempt: int) -> Path:
+    return folder / f"outcome.{attempt}.json"
+
+
+def to_time(milliseconds: object) -> datetime | None:
+    if type(milliseconds) in (int, float) and isinstance(milliseconds, int | float):
+        return datetime.fromtimestamp(milliseconds / 1000, UTC) if 0 < milliseconds < 1e14 else None
+    return None
+
+
+def to_ms(time: datetime | None) -> int | None:
+    return round(time.timestamp() * 1000) if time else None
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
+    try:
+        with path.open("rb") as file:
+            content = json.loads(file.read(LARGEST_FILE))
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(content, dict):
+        return None
+    check_version(content.get("format_version"), path)
+    return content
+
+
+def job_files(folder: Path) -> dict[int, Path]:
+    """By attempt, in order."""
+    found = (_JOB_FILE.fullmatch(name) for name in names_in(folder))
+    return dict(sorted((int(name[1]), folder / name[0]) for name in found if name))
+
+
+def describe(folder: Path) -> Description:
+    damaged = []
+
+    def read(path: Path) -> dict[str, Any]:
+        if (content := read_json(path)) is None:
+            damaged.append(str(path.relative_to(folder)))
+        return content or {}
+
+    jobs = {attempt: read(path) for attempt, path in job_files(folder).items()}
+    marked = (_MARKER.fullmatch(name) for name in names_in(folder / layout.ENDED))
+    markers = {
+        (name[1], int(name[2])): read(folder / layout.ENDED / name[0]) for name in marked if name
+    }
+    described = streams_named_in(folder, layout.NODES, ".json")
+    streams = described or list_streams(folder)
+    streams.sort(key=lambda it: (natural_order(it.node), it.attempt, it.start_ms))
+    nodes = tuple(
+        _node(
+            stream,
+            read(folder / layout.NODES / f"{stream.name}.json") if described else {},
+            markers,
+        )
+        for stream in streams
+    )
+
+    attempt = max([0, *jobs, *(it.attempt for it in streams), *(key[1] for key in markers)])
+    last_markers = {node: marker for (node, its), marker in markers.items() if its == attempt}
+    last_streams = [stream for stream in streams if stream.attempt == attempt]
+    all_marked = bool(last_markers) and all(it.node in last_markers for it in last_streams)
+    ends = [end for marker in last_markers.values() if (end := to_time(marker.get("end_ms")))]
+    outcome = read_json(outcome_file(folder, attempt)) or next(iter(last_markers.values()), {})
+
+    job = _job(folder, jobs, attempt, [node for node in nodes if node.attempt == attempt])
+    if outcome_known := isinstance(outcome.get("state"), str):
+        job = dataclasses.replace(job, **_fields(Job, outcome))
+    starts = [stream.start_ms for stream in last_streams] or [to_ms(end) or 0 for end in ends]
+    return Description(
+        path=folder,
+        job=job,
+        nodes=nodes,
+        first_submit_time=to_time(jobs.get(0, {}).get("submit_ms")),
+        last_start_ms=min(starts, default=None) or to_ms(job.start_time),
+        all_marked=all_marked,
+        marked_end=max(ends, default=None),
+        outcome_known=outcome_known,
+        has_streams=bool(streams),
+        damaged_files=tuple(damaged),
+    )
+
+
+def _job(folder: Path, jobs: dict[int, dict[str, Any]], attempt: int, nodes: list[Node]) -> Job:
+    moved = _MOVED_ASIDE.fullmatch(folder.name)
+    raw_id = moved[1] if moved else folder.name
+    values: dict[str, Any] = {"id": raw_id, "raw_id": raw_id if raw_id.isdecimal() else None}
+    if raw_id.isdecimal() or _RUN.fullmatch(raw_id):
+        values["cluster"] = folder.parent.name
+    for content in jobs.values():
+        values |= _fields(Job, content)
+    # An earlier attempt tells the request, but not where or when this one ran.
+    last = jobs.get(attempt, {})
+    names = last.get("nodes")
+    if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
+        names = dict.fromkeys(node.node for node in nodes)
+    seen = [time for node in nodes if (time := node.began_time or node.start_time)]
+    values |= {
+        "nodes": tuple(names),
+        "attempts": attempt + 1,
+        "submit_time": to_time(last.get("submit_ms")),
+        "start_time": to_time(last.get("start_ms")) or min(seen, default=None),
+    }
+    return Job(**values)
+
+
+def _node(stream: Stream, content: dict[str, Any], markers: dict[Any, dict[str, Any]]) -> Node:
+    gpus = content.get("gpus")
+    gpus = [gpu for gpu in gpus if isinstance(gpu, dict)] if isinstance(gpus, list) else []
+    values: dict[str, Any] = {
+        "node": stream.node,
+        "start_time": to_time(stream.start_ms),
+        **_fields(Node, content),
+        "attempt": stream.attempt,
+        "end_time": to_time(markers.get((stream.node, stream.attempt), {}).get("end_ms")),
+        "gpus": tuple(Gpu(**_fields(Gpu, gpu)) for gpu in gpus),
+    }
+    return Node(**values)
+
+
+@cache
+def _kinds(model: type) -> dict[str, type]:
+    return {it.name: (get_args(it.type) or (it.type,))[0] for it in dataclasses.fields(model)}  # type: ignore[misc]
+
+
+def _fields(model: type, content: dict[str, Any]) -> dict[str, Any]:
+    """The model's single-valued fields that the file knows. `x_time` is stored as `x_ms`."""
+    values: dict[str, Any] = {}
+    for name, kind in _kinds(model).items():
+        value = content.get(name)
+        if kind is datetime:
+            value = to_time(content.get(name.removesuffix("time") + "ms"))
+        elif type(value) in (int, float) and not abs(value) < 2**63:
+            value = None
+        elif kind is float and type(value) is int:
+            value = float(value)
+        elif kind is int and type(value) is float:
+            value = round(value)
+        if type(value) is kind and name != "nodes":
+            values[name] = value
+    return values

@@ -1,0 +1,221 @@
+"""From what a user calls a job to its recordings."""
+
+import os
+import re
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from pymon import slurm
+from pymon.config import expand, load_config
+from pymon.errors import JobNotFoundError, PymonError, UsageError
+from pymon.store import Folder, JobArgument, missing
+from pymon.store.catalog import (
+    RECORDING_NAME,
+    Catalog,
+    Entry,
+    check_readable,
+    is_recording,
+    shown_id,
+)
+from pymon.store.description import Description, describe
+from pymon.store.files import NewerFormatError
+from pymon.store.job import Job
+from pymon.store.outcome import settle
+from pymon.store.state import Recording
+from pymon.store.streams import natural_order
+
+# srun and `sbatch --wait` return while Slurm is still cleaning up, and the next command reads the job.
+COMPLETING_WAITS_S = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0)
+
+_SLURM_ID = re.compile(r"0*([0-9]{1,10})(?:([_+])0*([0-9]{1,10}))?")
+
+
+def find_one(job: JobArgument, cluster: str | None, root: Folder | None) -> Recording:
+    recordings = find_all(job, cluster, root)
+    if len(recordings) > 1:
+        raise UsageError(
+            f"Job {job if job is not None else os.environ.get('SLURM_JOB_ID')} has "
+            f"{len(recordings)} recordings. Name one, such as {recordings[0].job.id!r}, or load "
+            "them all with pymon.load_all()."
+        )
+    return recordings[0]
+
+
+def find_all(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Recording]:
+    found = _locate(job, cluster, root)
+    recordings = settle(found)
+    for wait_s in COMPLETING_WAITS_S:
+        if not _is_about_to_end(recordings):
+            break
+        time.sleep(wait_s)
+        found = [describe(about.path) for about in found]
+        recordings = settle(found)
+    if sampled := [it for it, about in zip(recordings, found, strict=True) if about.has_streams]:
+        return sampled
+    raise JobNotFoundError(missing.without_samples(recordings[0]))
+
+
+def list_recordings(cluster: str | None, root: Folder | None, limit: int | None) -> list[Recording]:
+    if limit is not None and limit < 0:
+        raise UsageError(f"The limit must be 0 or more, not {limit}.")
+    entries = _catalog(cluster, root).newest_first()[:limit]
+    readable, unreadable = [], {}
+    for entry in entries:
+        try:
+            readable.append(describe(entry.path))
+        except NewerFormatError as error:
+            job = Job(id=entry.name, cluster=entry.cluster)
+            unreadable[entry.path] = Recording(entry.path, job, (), False, notes=(str(error),))
+    by_path = {recording.path: recording for recording in settle(readable)} | unreadable
+    return [by_path[entry.path] for entry in entries]
+
+
+def _is_about_to_end(recordings: list[Recording]) -> bool:
+    unfinished = [it for it in recordings if not it.ended or it.job.state == "COMPLETING"]
+    # A job that asks about itself is what Slurm is waiting for.
+    return bool(unfinished) and all(
+        it.job.raw_id != os.environ.get("SLURM_JOB_ID")
+        and (it.job.state == "COMPLETING" or it.job.state in slurm.FINAL_STATES)
+        for it in unfinished
+    )
+
+
+def _catalog(cluster: str | None, root: Folder | None) -> Catalog:
+    if root is not None and not os.fspath(root):
+        raise UsageError("The folder to look under is empty. Give a path, or leave it out.")
+    folder = load_config().root if root is None else expand(os.fspath(root))
+    return Catalog(Path(os.path.abspath(folder)), cluster)
+
+
+def _locate(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Description]:
+    if job is None:
+        return _current_or_latest(cluster, root)
+    if isinstance(job, os.PathLike):
+        return [_in_folder(os.fspath(job))]
+    if isinstance(job, bool) or not (isinstance(job, str) or hasattr(job, "__index__")):
+        raise UsageError(missing.not_a_job(job))
+    text = str(job).strip()
+    if parts := _SLURM_ID.fullmatch(text):
+        return _by_slurm_id("".join(filter(None, parts.groups())), _catalog(cluster, root), root)
+    if RECORDING_NAME.fullmatch(text):
+        catalog = _catalog(cluster, root)
+        if entries := catalog.named(text):
+            return [describe(_on_one_cluster(text, entries)[0].path)]
+        if not os.path.isdir(text):
+            raise JobNotFoundError(missing.unknown(text, catalog))
+    if "/" not in text and not os.path.lexists(str(job)):
+        raise UsageError(missing.not_a_job(job))
+    return [_in_folder(str(job))]
+
+
+def _in_folder(text: str) -> Description:
+    if "\0" in text:
+        raise UsageError(missing.not_a_job(text))
+    folder = Path(os.path.abspath(os.path.expanduser(text)))
+    check_readable(folder)
+    if not is_recording(folder):
+        raise JobNotFoundError(missing.not_a_recording(folder))
+    return describe(folder)
+
+
+def _current_or_latest(cluster: str | None, root: Folder | None) -> list[Description]:
+    if (folder := os.environ.get("PYMON_JOB_DIR")) and cluster is None and root is None:
+        return [_in_folder(folder)]
+    own_id, own_cluster = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_CLUSTER_NAME")
+    if re.fullmatch("[0-9]{1,10}", own_id) and cluster in (None, own_cluster):
+        catalog = _catalog(own_cluster, root)
+        # An array's last task has the array's id, and here that means the task.
+        if entries := catalog.named(own_id) or catalog.runs_in(own_id):
+            return _describe_all(_on_one_cluster(own_id, entries))
+        if root is None:
+            raise JobNotFoundError(missing.explain(own_id, missing.ask(own_id), catalog))
+    catalog = _catalog(cluster, root)
+    for entry in catalog.newest_first():
+        if (about := describe(entry.path)).has_streams:
+            return [about]
+    raise JobNotFoundError(missing.none_yet(catalog))
+
+
+def _by_slurm_id(job_id: str, catalog: Catalog, root: Folder | None) -> list[Description]:
+    entries = _recorded_as(job_id, catalog)
+    clusters = {entry.cluster for entry in entries}
+    # The same number on this cluster is another job, and more likely the one that is meant.
+    if entries and (catalog.wanted_cluster or _may_be_here(clusters)):
+        return _describe_all(_on_one_cluster(job_id, entries))
+    slurm_says = missing.ask(job_id)
+    if entries and not any(missing.is_mine(row) for row in slurm_says.rows):
+        return _describe_all(_on_one_cluster(job_id, entries))
+    if found := _recorded_under_raw_ids(slurm_says.rows, catalog, shared=root is None):
+        return _describe_all(found)
+    raise JobNotFoundError(missing.explain(job_id, slurm_says, catalog, sorted(clusters)))
+
+
+def _may_be_here(clusters: set[str]) -> bool:
+    local = slurm.local_cluster()
+    return not local or local.lower() in {name.lower() for name in clusters}
+
+
+def _recorded_as(job_id: str, catalog: Catalog) -> list[Entry]:
+    leader = re.split("[_+]", job_id)[0]
+    if leader != job_id:
+        tasks = []
+        for shown, entry in catalog.family(leader):
+            if shown == job_id:
+                tasks.append(entry)
+                if len(catalog.clusters) == 1:
+                    break
+        return tasks
+    own = catalog.named(job_id)
+    plain = [entry for entry in own if not shown_id(entry).startswith((f"{job_id}_", f"{job_id}+"))]
+    if plain and len(plain) == len(catalog.clusters):
+        return plain
+    taken = {entry.cluster for entry in plain}
+    family = sorted(catalog.family(job_id), key=lambda pair: natural_order(pair[0]))
+    found = plain + [entry for _, entry in family if entry.cluster not in taken]
+    taken = {entry.cluster for entry in found}
+    return found + [entry for entry in catalog.runs_in(job_id) if entry.cluster not in taken]
+
+
+def _recorded_under_raw_ids(
+    rows: tuple[slurm.Row, ...], catalog: Catalog, shared: bool
+) -> list[Entry]:
+    """What only Slurm can connect with the id: tasks with no job file, and other users' jobs."""
+    if rows and shared and not missing.is_mine(rows[0]) and rows[0].user:
+        pattern = load_config().dir.replace("%u", rows[0].user)
+        try:
+            catalog = Catalog(
+                Path(os.path.expanduser(re.sub("^~", f"~{rows[0].user}", pattern))), None
+            )
+        except PymonError:
+            return []
+    return [
+        entry
+        for row in sorted(rows, key=lambda row: natural_order(row.id))
+        for entry in catalog.named(row.raw_id) or catalog.runs_in(row.raw_id)
+        if (row.cluster or entry.cluster).lower() == entry.cluster.lower()
+        and (shown_id(entry) in (row.id, entry.name))
+    ]
+
+
+def _on_one_cluster(job_id: str, entries: list[Entry]) -> list[Entry]:
+    clusters = sorted({entry.cluster for entry in entries})
+    if len(clusters) == 1:
+        return entries
+    local = (slurm.local_cluster() or "").lower()
+    if here := [entry for entry in entries if entry.cluster.lower() == local]:
+        return here
+    raise UsageError(
+        f"Job {job_id} was recorded on more than one cluster: {', '.join(clusters)}. "
+        f"Choose one, such as --cluster {clusters[0]}."
+    )
+
+
+def _describe_all(entries: list[Entry]) -> list[Description]:
+    """Without the tasks of an earlier array that had the same id."""
+    found = [describe(entry.path) for entry in entries]
+    times = [it.first_submit_time for it in found if it.first_submit_time and not it.is_run]
+    if not times:
+        return found
+    earliest = max(times) - timedelta(minutes=1)
+    return [it for it in found if (it.first_submit_time or earliest) >= earliest]

@@ -1,0 +1,211 @@
+"""Reads a journal a block at a time. Arrow parses it; Python sees only damaged blocks' lines."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from pymon import schema
+from pymon.store.files import check_version
+from pymon.store.streams import Stream
+from pymon.store.tables import ARROW_TYPES, conform, repeated
+
+BLOCK_BYTES = 4 << 20
+LONGEST_LINE = 1 << 16
+NO_TABLE = ""
+
+_FIRST_LINE = "pymon-journal"
+_HEADER = re.compile(rb"^#(.*)\n", re.MULTILINE)
+_UP_TO_NUL = re.compile(rb"^[^\n]*\0", re.MULTILINE)
+_NAME = re.compile(r"[a-z][a-z0-9_]*")
+_LATEST_TIME_MS = 10**14
+_CELLS = {
+    schema.TIME: r"[0-9]{1,14}",
+    schema.TEXT: r"[^\t\r]*",
+    schema.INTEGER: r"(?:-?[0-9]{1,18})?",
+    schema.REAL: r"(?:-?[0-9]{1,30}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?)?",
+}
+
+
+class Journal:
+    """One pass over a journal. The attributes are complete once `rows` is exhausted."""
+
+    def __init__(self, stream: Stream, file: BinaryIO) -> None:
+        self._stream = stream
+        self._file = file
+        self._headers: dict[str, list[str]] = {}
+        self._partial: dict[str, pa.Table] = {}
+        self.node = stream.node
+        self.skipped: Counter[str] = Counter()  # By table, or NO_TABLE
+        self.unknown: set[str] = set()  # A later version's tables and columns
+        self.cut_short = False
+        self.bytes_read = 0
+
+    @property
+    def lacks_headers(self) -> bool:
+        return self.skipped[NO_TABLE] > 1 and not {"gpu", "host"} <= self._headers.keys()
+
+    def rows(self, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
+        for block in self._blocks():
+            has_headers = block.startswith(b"#") or b"\n#" in block
+            for place, piece in enumerate(_HEADER.split(block) if has_headers else [block]):
+                if place % 2:
+                    self._read_header(piece)
+                elif piece:
+                    yield from self._read_lines(piece, tables)
+        for table, rows in self._partial.items():
+            # A sampler that hung can write its last row after its successor has covered that time.
+            overtaken_ms = self._stream.successor_ms or _LATEST_TIME_MS
+            if pc.max(rows["time"]).as_py() <= overtaken_ms:
+                yield table, self._complete(rows, table)
+
+    def _blocks(self) -> Iterator[bytes]:
+        rest = b""
+        while data := self._file.read(BLOCK_BYTES):
+            self.bytes_read += len(data)
+            data = rest + data
+            end = data.rfind(b"\n") + 1
+            block, rest = data[:end], data[end:]
+            if len(rest) > LONGEST_LINE:
+                rest = b"\0" + rest[-LONGEST_LINE:]
+            # A power cut leaves NULs where text was not synced. A whole line may follow them.
+            yield _UP_TO_NUL.sub(b"?\n", block) if b"\0" in block else block
+        self.cut_short = bool(rest)
+
+    def _read_header(self, line: bytes) -> None:
+        name, *cells = line.decode(errors="replace").split("\t")
+        if name == _FIRST_LINE and cells and re.fullmatch(r"[0-9]{1,9}", cells[0]):
+            check_version(int(cells[0]), Path(self._stream.journal))
+            if len(cells) == 3 and cells[1]:
+                self.node = cells[1]
+        elif "time" in cells and len(set(cells)) == len(cells) and _are_names(name, *cells):
+            self._headers[name] = cells
+            if name in schema.TABLES:
+                self.unknown.update(f"{name}.{cell}" for cell in cells if cell not in _types(name))
+            else:
+                self.unknown.add(name)
+        else:
+            self.skipped[NO_TABLE] += 1
+
+    def _read_lines(self, text: bytes, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
+        lines = _split_lines(text)
+        unclaimed = len(lines) - pc.sum(pc.starts_with(lines, "\n")).as_py()
+        for table, header in self._headers.items():
+            is_its = pc.starts_with(lines, table + "\t")
+            count = is_its.true_count
+            unclaimed -= count
+            if not count or table not in tables:
+                continue
+            rows = _parse(lines.filter(is_its), table, header)
+            if len(rows) < count:
+                self.skipped[table] += count - len(rows)
+            if len(rows) and len(whole := self._hold_back_partial(rows, table)):
+                yield table, self._complete(whole, table)
+        if unclaimed:
+            self.skipped[NO_TABLE] += unclaimed
+
+    def _hold_back_partial(self, rows: pa.Table, table: str) -> pa.Table:
+        """The whole rows. Partial ones after them are held until it is clear that none follow."""
+        held = self._partial.pop(table, None)
+        if "partial" not in rows.column_names:
+            return rows
+        is_whole = pc.invert(rows["partial"].combine_chunks().cast(pa.bool_()))
+        if is_whole.false_count == 0:
+            return rows
+        whole_places = pc.indices_nonzero(is_whole)
+        tail = rows.slice(whole_places[-1].as_py() + 1) if len(whole_places) else rows
+        if held is not None and not len(whole_places) and held.schema == tail.schema:
+            tail = pa.concat_tables([held, tail])
+        if len(tail):
+            self._partial[table] = _last_of_each_gpu(tail)
+        return rows.filter(is_whole)
+
+    def _complete(self, rows: pa.Table, table: str) -> pa.Table:
+        rows = rows.append_column("node", repeated(self.node, len(rows)))
+        rows = rows.append_column("attempt", repeated(self._stream.attempt, len(rows)))
+        return conform(rows, table)
+
+
+def _are_names(*names: str) -> bool:
+    return all(_NAME.fullmatch(name) for name in names)
+
+
+def _types(table: str) -> dict[str, str]:
+    columns = {column.name: column.type for column in schema.TABLES[table]}
+    del columns["node"], columns["attempt"]
+    return {**columns, "partial": schema.INTEGER}
+
+
+def _split_lines(text: bytes) -> pa.Array:
+    """Each line with its newline, without a copy, so that any selection of them is CSV again."""
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1
+    offsets = np.concatenate([[0], ends]).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.binary(), len(ends), buffers)
+
+
+def _parse(lines: pa.Array, table: str, header: list[str]) -> pa.Table:
+    types = {name: kind for name, kind in _types(table).items() if name in header}
+    text = lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+    try:
+        rows = _read_csv(text, header, types)
+        if len(rows) == len(lines) and _is_sound(rows, types):
+            return rows
+    except pa.ArrowInvalid:
+        pass
+    cells = (
+        _CELLS[types.get(name, schema.TEXT)] if name != "partial" else "[01]" for name in header
+    )
+    fits = re.compile("\t".join([table, *cells])).fullmatch
+    good = [
+        line
+        for line in text.to_pybytes().decode(errors="surrogateescape").split("\n")
+        if len(line) <= LONGEST_LINE and fits(line) and (line.isascii() or _is_text(line))
+    ]
+    if not good:
+        return pa.Table.from_arrays([], names=[])
+    return _read_csv(pa.py_buffer("\n".join([*good, ""]).encode()), header, types)
+
+
+def _is_text(line: str) -> bool:
+    return not re.search("[\udc80-\udcff]", line)
+
+
+def _read_csv(text: pa.Buffer, header: list[str], types: dict[str, str]) -> pa.Table:
+    arrow_types = {**ARROW_TYPES, schema.TIME: pa.int64()}
+    return csv.read_csv(
+        pa.BufferReader(text),
+        csv.ReadOptions(column_names=["#", *header], use_threads=False, block_size=len(text) + 1),
+        csv.ParseOptions(delimiter="\t", quote_char=False),
+        csv.ConvertOptions(
+            column_types={name: arrow_types[kind] for name, kind in types.items()},
+            include_columns=list(types),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+
+
+def _is_sound(rows: pa.Table, types: dict[str, str]) -> bool:
+    """Arrow takes some cells that no sampler writes."""
+    for name, limit in (("time", _LATEST_TIME_MS), ("partial", 2)):
+        if name in types:
+            extremes = pc.min_max(rows[name]).as_py()
+            if rows[name].null_count or extremes["min"] < 0 or extremes["max"] >= limit:
+                return False
+    reals = (rows[name] for name, kind in types.items() if kind == schema.REAL)
+    return all(pc.all(pc.is_finite(cells), min_count=0).as_py() for cells in reals)
+
+
+def _last_of_each_gpu(rows: pa.Table) -> pa.Table:
+    keys = [
+        rows[name].to_pylist() for name in ("gpu_uuid", "gpu_index") if name in rows.column_names
+    ]
+    last = {tuple(key[place] for key in keys): place for place in range(len(rows))}
+    return pa.concat_tables([rows.slice(place, 1) for place in sorted(last.values())])

@@ -1,0 +1,269 @@
+"""Works out what became of recorded jobs, from their folders first and then from Slurm."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from pymon import slurm
+from pymon.store import files
+from pymon.store.description import Description, outcome_file, to_ms, to_time
+from pymon.store.job import Job, Node
+from pymon.store.state import Recording
+
+# How far a node's clock may be from the controller's, and how long a job's processes may take to die.
+SLACK_MS = 300_000
+_MAY_RUN_AGAIN = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "RESIZING"})
+
+
+class Inquiry:
+    """At most one squeue and one sacct call for any number of jobs, made when first needed."""
+
+    def __init__(self, raw_ids: Sequence[str]) -> None:
+        self._ids = sorted(set(raw_ids))
+
+    @cached_property
+    def queue(self) -> slurm.Answer:
+        return slurm.queue(self._ids)
+
+    @cached_property
+    def accounting(self) -> slurm.Answer:
+        return slurm.accounting(self._ids)
+
+    @cached_property
+    def cluster(self) -> str | None:
+        named = (row.cluster for row in self.queue.rows if row.cluster)
+        return next(named, None) or slurm.local_cluster()
+
+    def queued(self, about: Description) -> slurm.Row | None:
+        for row in self._queue_by_id.get(about.slurm_id or "", ()):
+            if _has_same_origin(row, about) and (_covers(row, about) or _is_requeued(row, about)):
+                return row
+        return None
+
+    def accounted(self, about: Description) -> slurm.Row | None:
+        """The job's last record: the recorded attempt's, or one that a requeue led on to."""
+        rows = self._accounting_by_id.get(about.slurm_id or "", ())
+        rows = sorted((it for it in rows if _has_same_origin(it, about)), key=_submitted)
+        fitting = [place for place, row in enumerate(rows) if _covers(row, about)]
+        if not fitting:
+            return None
+        place = min(reversed(fitting), key=lambda it: _distance_ms(rows[it], about))
+        while place + 1 < len(rows) and _leads_to(rows[place], rows[place + 1]):
+            place += 1
+        return rows[place]
+
+    def has_forgotten(self, about: Description) -> bool:
+        """The job's own controller answered, and not with this job. Ask only if it is not queued."""
+        return self.queue.given and _same_name(self.cluster, about.job.cluster) is True
+
+    @cached_property
+    def _queue_by_id(self) -> dict[str, list[slurm.Row]]:
+        return _by_id(self.queue)
+
+    @cached_property
+    def _accounting_by_id(self) -> dict[str, list[slurm.Row]]:
+        return _by_id(self.accounting)
+
+
+def settle(descriptions: Sequence[Description]) -> list[Recording]:
+    open_ids = [it.slurm_id for it in descriptions if it.slurm_id and not it.outcome_known]
+    inquiry = Inquiry(open_ids)
+    return [_settle(about, inquiry) for about in descriptions]
+
+
+def _settle(about: Description, inquiry: Inquiry) -> Recording:
+    notes: list[str] = []
+    if about.outcome_known:
+        job, ended = about.job, True
+    elif about.is_run:
+        job, ended = _settle_run(about, inquiry, notes)
+    elif about.slurm_id:
+        job, ended = _settle_job(about, inquiry, notes)
+    else:
+        job, ended = about.job, about.all_marked
+    if about.moved_aside:
+        notes.append(f"A later job has taken this one's id. This is the one in {about.path}.")
+    job = _with_times(job, about, ended)
+    return Recording(
+        about.path, job, about.nodes, ended, about.moved_aside, tuple(notes), about.damaged_files
+    )
+
+
+def _settle_job(about: Description, inquiry: Inquiry, notes: list[str]) -> tuple[Job, bool]:
+    queued = None if about.moved_aside else inquiry.queued(about)
+    if queued and not queued.final and queued.state != "COMPLETING":
+        if queued.state == "PENDING":
+            notes.append("The job was requeued and waits to run again.")
+        return _with_row(about.job, queued), False
+    accounted = inquiry.accounted(about)
+    row = accounted if accounted and (accounted.final or not queued) else queued
+    job = _with_row(about.job, row) if row else about.job
+    if queued and not queued.final:
+        return job, about.all_marked
+    long_over = bool(row and row.final and row.end_ms and row.end_ms < _now_ms() - SLACK_MS)
+    confirmed = bool(queued) or about.moved_aside or long_over or inquiry.has_forgotten(about)
+    if row and row.final:
+        if confirmed and (row is accounted or inquiry.accounting.absent):
+            _keep_outcome(about, job)
+        return job, confirmed or about.all_marked
+    if row and not confirmed and (row.state == "PENDING" or not about.all_marked):
+        return job, False
+    notes.append(_why_unknown(inquiry, ended=confirmed or about.all_marked))
+    return about.job, confirmed or about.all_marked
+
+
+def _settle_run(about: Description, inquiry: Inquiry, notes: list[str]) -> tuple[Job, bool]:
+    """`pymon run` has left no outcome: it still runs, or it was killed outright."""
+    sampler = about.nodes[-1] if about.nodes else None
+    if about.all_marked:
+        return about.job, True
+    if sampler and sampler.pid and sampler.node in _names_of_this_host():
+        if _is_alive(sampler):
+            return replace(about.job, state="RUNNING"), False
+    elif not about.slurm_id:
+        notes.append("It has left no word of its end, and it is not on this host to look for.")
+        return about.job, False
+    elif (row := inquiry.queued(about)) and not row.final and _covers(row, about):
+        return replace(about.job, state="RUNNING"), False
+    elif not row and not inquiry.has_forgotten(about):
+        row = inquiry.accounted(about)
+        if not (row and row.final and row.end_ms and row.end_ms < _now_ms() - SLACK_MS):
+            notes.append(_why_unknown(inquiry, ended=False))
+            return about.job, False
+    notes.append(
+        "`pymon run` was killed, or its machine stopped, before it could note the outcome."
+    )
+    return about.job, True
+
+
+def _why_unknown(inquiry: Inquiry, ended: bool) -> str:
+    unknown = "How the job ended is not known" if ended else "The job may still be running"
+    if failure := inquiry.queue.failure or inquiry.accounting.failure:
+        return f"{unknown}: Slurm gave no answer ({failure})."
+    if inquiry.queue.absent:
+        return f"{unknown}: there is no Slurm here to ask."
+    return f"{unknown}: Slurm here has no record of {'that' if ended else 'it'}."
+
+
+def _with_row(job: Job, row: slurm.Row) -> Job:
+    """Slurm's word on the state and times, and on whatever the sampler could not learn."""
+    identity: dict[str, Any] = {
+        name: getattr(job, name) or getattr(row, name)
+        for name in ("name", "user", "account", "partition")
+    }
+    if parts := re.fullmatch(r"([0-9]+)([_+])([0-9]+)", row.id):
+        keys = (
+            ("array_job_id", "array_task_id") if parts[2] == "_" else ("het_job_id", "het_offset")
+        )
+        identity |= {"id": row.id, keys[0]: int(parts[1]), keys[1]: int(parts[3])}
+    return replace(
+        job,
+        **identity,
+        state=row.state,
+        exit_code=row.exit_code,
+        exit_signal=row.exit_signal,
+        submit_time=to_time(row.submit_ms) or job.submit_time,
+        start_time=to_time(row.start_ms) or job.start_time,
+        end_time=to_time(row.end_ms),
+        elapsed_s=None if row.elapsed_s is None else float(row.elapsed_s),
+        time_limit_s=row.time_limit_s or job.time_limit_s,
+    )
+
+
+def _with_times(job: Job, about: Description, ended: bool) -> Job:
+    """Where Slurm gave no times, the folder's own."""
+    end = job.end_time or (about.marked_end if ended else None)
+    until = to_time(_now_ms()) if job.state == "RUNNING" else end
+    elapsed_s = job.elapsed_s
+    if elapsed_s is None and job.start_time and until and until >= job.start_time:
+        elapsed_s = (until - job.start_time).total_seconds()
+    return replace(job, end_time=end, elapsed_s=elapsed_s)
+
+
+def _keep_outcome(about: Description, job: Job) -> None:
+    """So that it outlives Slurm's memory, and costs no further request."""
+    if not files.is_own(about.path):
+        return
+    names = ["id", "name", "user", "account", "partition", "time_limit_s"]
+    names += ["array_job_id", "array_task_id", "het_job_id", "het_offset"]
+    names += ["state", "exit_code", "exit_signal", "elapsed_s"]
+    content = {name: getattr(job, name) for name in names}
+    content |= {f"{it}_ms": to_ms(getattr(job, f"{it}_time")) for it in ("submit", "start", "end")}
+    with suppress(OSError):
+        files.write_json(outcome_file(about.path, job.attempts - 1), content)
+
+
+def _by_id(answer: slurm.Answer) -> dict[str, list[slurm.Row]]:
+    rows = defaultdict(list)
+    for row in answer.rows:
+        rows[row.raw_id].append(row)
+    return rows
+
+
+def _same_name(one: str | None, other: str | None) -> bool | None:
+    return one.lower() == other.lower() if one and other else None
+
+
+def _has_same_origin(row: slurm.Row, about: Description) -> bool:
+    same_cluster = _same_name(row.cluster, about.job.cluster)
+    return same_cluster is not False and _same_name(row.user, about.job.user) is not False
+
+
+def _covers(row: slurm.Row, about: Description) -> bool:
+    """Whether the row is of the recorded attempt. Ids come round again, so its id cannot tell."""
+    submit_ms = None if about.is_run else to_ms(about.job.submit_time)
+    if submit_ms and row.submit_ms:
+        return submit_ms // 1000 == row.submit_ms // 1000
+    return _distance_ms(row, about) <= SLACK_MS
+
+
+def _distance_ms(row: slurm.Row, about: Description) -> float:
+    if not row.start_ms or not about.last_start_ms:
+        return float("inf")
+    end_ms = row.end_ms or _now_ms()
+    return max(row.start_ms - about.last_start_ms, about.last_start_ms - end_ms, 0)
+
+
+def _is_requeued(row: slurm.Row, about: Description) -> bool:
+    """A requeue resets the submit time, so a row that has had one more is known by its name."""
+    return (row.restarts or 0) >= about.job.attempts and about.job.name in (None, row.name)
+
+
+def _leads_to(row: slurm.Row, following: slurm.Row) -> bool:
+    gap_ms = _submitted(following) - (row.end_ms or _submitted(following))
+    return row.state in _MAY_RUN_AGAIN and gap_ms < 12 * SLACK_MS and row.name == following.name
+
+
+def _submitted(row: slurm.Row) -> int:
+    return row.submit_ms or 0
+
+
+def _now_ms() -> int:
+    return round(time.time() * 1000)
+
+
+def _names_of_this_host() -> set[str | None]:
+    host = os.uname().nodename
+    return {host, host.partition(".")[0], os.environ.get("SLURMD_NODENAME")}
+
+
+def _is_alive(sampler: Node) -> bool:
+    """Its pid may have gone to another process, or be hidden from us."""
+    try:
+        with open(f"/proc/{sampler.pid}/cmdline", "rb") as file:
+            return b"pymon" in file.read()
+    except OSError:
+        pass
+    try:
+        os.kill(max(sampler.pid or 1, 1), 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except OSError:
+        pass
+    return True

@@ -1,0 +1,98 @@
+"""Writes and reads one stream's Parquet files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pymon.schema import FORMAT_VERSION
+from pymon.store.files import check_version
+from pymon.store.tables import arrow_schema, conform
+
+ROW_GROUP_ROWS = 128 * 1024
+
+_VERSION, _NODE, _SKIPPED = b"pymon.format_version", b"pymon.node", b"pymon.skipped_lines"
+_DAMAGE = (OSError, ValueError, KeyError, pa.ArrowException)
+
+
+class Writer:
+    """Gathers rows into row groups, and so holds at most one group in memory."""
+
+    def __init__(self, file: BinaryIO, table: str) -> None:
+        schema = arrow_schema(table)
+        self._waiting: list[pa.Table] = []
+        self._writer = pq.ParquetWriter(
+            file,
+            schema,
+            compression="zstd",
+            use_dictionary=[name for name in schema.names if name != "time"],
+            column_encoding={"time": "DELTA_BINARY_PACKED"},
+            write_statistics=["time", "node", "attempt"],
+            write_page_checksum=True,
+            store_schema=False,
+        )
+
+    def add(self, rows: pa.Table) -> None:
+        self._waiting.append(rows)
+        if sum(map(len, self._waiting)) >= ROW_GROUP_ROWS:
+            self._write_group()
+
+    def finish(self, node: str, skipped_lines: int) -> None:
+        self._write_group()
+        self._writer.add_key_value_metadata(
+            {_VERSION: str(FORMAT_VERSION), _NODE: node, _SKIPPED: str(skipped_lines)}
+        )
+        self._writer.close()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write_group(self) -> None:
+        if self._waiting:
+            self._writer.write_table(pa.concat_tables(self._waiting))
+            self._waiting.clear()
+
+
+class Sealed(NamedTuple):
+    """What could be read of a file."""
+
+    parts: list[pa.Table]
+    node: str | None = None
+    skipped_lines: int = 0
+    unknown: tuple[str, ...] = ()
+    damaged: bool = False
+
+
+def read_sealed(path: Path, table: str, columns: Sequence[str]) -> Sealed:
+    """With no columns, only the footer is read. Damage costs only the row groups that it is in."""
+    try:
+        with pa.OSFile(os.fsencode(path)) as source:
+            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+            notes = file.metadata.metadata or {}
+            check_version(int(notes.get(_VERSION, FORMAT_VERSION)), path)
+            present = file.schema_arrow.names
+            groups = range(file.num_row_groups if columns else 0)
+            wanted = [name for name in columns if name in present] or present[:1]
+            parts = [_read_group(file, group, wanted, table, columns) for group in groups]
+            known = arrow_schema(table).names
+            return Sealed(
+                parts=[part for part in parts if part is not None],
+                node=notes[_NODE].decode() if _NODE in notes else None,
+                skipped_lines=int(notes.get(_SKIPPED, 0)),
+                unknown=tuple(f"{table}.{name}" for name in present if name not in known),
+                damaged="time" not in present or any(part is None for part in parts),
+            )
+    except _DAMAGE:
+        return Sealed([], damaged=True)
+
+
+def _read_group(
+    file: pq.ParquetFile, group: int, wanted: list[str], table: str, columns: Sequence[str]
+) -> pa.Table | None:
+    try:
+        return conform(file.read_row_group(group, wanted), table, columns)
+    except _DAMAGE:
+        return None

@@ -1,0 +1,129 @@
+"""Opens a recording as a Run, from journals and Parquet alike."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+
+import pyarrow as pa
+
+from pymon.errors import PymonError
+from pymon.run import Quality, Run
+from pymon.schema import TABLES
+from pymon.store.files import NewerFormatError
+from pymon.store.parquet import read_sealed
+from pymon.store.sealing import seal_recording
+from pymon.store.state import Recording
+from pymon.store.streams import Stream, list_streams
+
+_Rows = tuple[str, list[pa.Table]]  # The node's name, and its rows
+
+
+def open_run(recording: Recording) -> Run:
+    try:
+        seal_recording(recording)
+    except NewerFormatError:
+        raise
+    except PymonError:
+        pass  # Journals are read as they are.
+    return Run(
+        _Folder(recording),
+        job=recording.job,
+        nodes=recording.nodes,
+        path=recording.path,
+        ended=recording.ended,
+    )
+
+
+class _Folder:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        # By stream and table, so that reading a table twice counts nothing twice.
+        self._skipped: dict[tuple[str, str], int] = {}
+        self._damaged = set(recording.damaged_files)
+        self._unknown: set[str] = set()
+        self._arriving: set[str] = set()
+
+    def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]:
+        streams = list_streams(self._recording.path)
+        for _, on_node in groupby(streams, key=lambda stream: stream.node):
+            node, parts = self._read_node(list(on_node), table, columns)
+            if parts:
+                yield node, pa.concat_tables(parts)
+            parts.clear()  # Before the next node is read
+
+    def quality(self) -> Quality:
+        for stream in list_streams(self._recording.path):
+            if not os.path.lexists(stream.journal) and not os.path.lexists(stream.arriving):
+                for table in TABLES:
+                    if (stream.name, table) not in self._skipped:
+                        self._read_parquet(stream, table, [])
+        notes = list(self._recording.notes)
+        if self._unknown:
+            names = ", ".join(sorted(self._unknown))
+            notes.append(f"A later pymon recorded more than this one reads: {names}.")
+        notes += [
+            f"Only the start of {node}'s journal has arrived from its spool. The rest follows "
+            "when your next monitored job there ends."
+            for node in sorted(self._arriving)
+        ]
+        return Quality(sum(self._skipped.values()), tuple(sorted(self._damaged)), tuple(notes))
+
+    def _read_node(self, streams: list[Stream], table: str, columns: Sequence[str]) -> _Rows:
+        node, parts = streams[0].node, []
+        for stream in streams:
+            name, found = self._read_stream(stream, table, columns)
+            if found := [part for part in found if len(part)]:
+                node = name
+                parts += found
+        return node, parts
+
+    def _read_stream(self, stream: Stream, table: str, columns: Sequence[str]) -> _Rows:
+        # A sealer may remove the journal at any moment, but only once the Parquet is there.
+        for path in (stream.arriving, stream.journal):
+            if not os.path.lexists(path):
+                continue
+            try:
+                return self._read_journal(stream, path, table, columns)
+            except OSError:
+                if os.path.lexists(path):
+                    self._note_damage(path)
+                    return stream.node, []
+        return self._read_parquet(stream, table, columns)
+
+    def _read_journal(
+        self, stream: Stream, path: Path, table: str, columns: Sequence[str]
+    ) -> _Rows:
+        from pymon.store.journal import NO_TABLE, Journal
+
+        with path.open("rb") as file:
+            journal = Journal(stream, file)
+            parts = [rows.select(columns) for _, rows in journal.rows([table])]
+        if path == stream.arriving:
+            self._arriving.add(journal.node)
+        # A live journal's last line may be on its way.
+        torn = journal.cut_short and self._recording.ended and path == stream.journal
+        self._skipped[stream.name, NO_TABLE] = journal.skipped[NO_TABLE] + torn
+        self._skipped[stream.name, table] = journal.skipped[table]
+        self._unknown |= journal.unknown
+        return journal.node, parts
+
+    def _read_parquet(self, stream: Stream, table: str, columns: Sequence[str]) -> _Rows:
+        path = stream.parquet(table)
+        if not os.path.lexists(path):
+            if table == "gpu" and os.path.lexists(stream.parquet("host")):
+                self._note_damage(path)
+            return stream.node, []
+        sealed = read_sealed(path, table, columns)
+        if sealed.damaged:
+            self._note_damage(path)
+        if table == "gpu":
+            with suppress(KeyError):  # Its count includes the lines of no table.
+                del self._skipped[stream.name, ""]
+        self._skipped[stream.name, table] = sealed.skipped_lines
+        self._unknown.update(sealed.unknown)
+        return sealed.node or stream.node, sealed.parts
+
+    def _note_damage(self, path: Path) -> None:
+        self._damaged.add(str(path.relative_to(self._recording.path)))

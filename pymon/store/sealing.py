@@ -1,0 +1,124 @@
+"""Turns journals into Parquet.
+
+There is no lock, since shared file systems cannot be trusted with one. Every sealer makes the same
+files from the same journal, renames them into place, and only then removes the journal.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from pymon import layout
+from pymon.errors import PymonError
+from pymon.schema import TABLES
+from pymon.store import files
+from pymon.store.state import Recording
+from pymon.store.streams import KEPT_SUFFIX, Stream, list_streams, streams_named_in
+
+
+def seal_recording(recording: Recording) -> None:
+    """Make an ended job's Parquet whole. A job that has not ended is left alone."""
+    if recording.ended:
+        # A requeue since the job was looked at has a live journal, with a later attempt.
+        seal_journals(recording.path, lambda stream: stream.attempt < recording.job.attempts)
+
+
+def seal_journals(folder: Path, chosen: Callable[[Stream], bool] = lambda stream: True) -> None:
+    """Seal what can be, then raise for the first journal that could not."""
+    failure = None
+    if streams_named_in(folder, layout.JOURNALS, layout.JOURNAL_SUFFIX):
+        sizes = {stream: _size(stream.journal) for stream in list_streams(folder) if chosen(stream)}
+        waiting = {stream: size for stream, size in sizes.items() if size is not None}
+        # The smallest first, in case time runs out.
+        for stream in sorted(waiting, key=waiting.__getitem__):
+            try:
+                _seal_unless_overtaken(stream)
+            except PymonError as error:
+                failure = failure or error
+    _remove_leftovers(folder)
+    if failure:
+        raise failure
+
+
+def _seal_unless_overtaken(stream: Stream) -> None:
+    if not files.is_own(stream.folder):
+        raise PymonError(
+            f"{stream.folder} is not all Parquet yet, and only its owner can finish that, by "
+            "running `pymon path` on it. `pymon summary` and pymon.load() read it as it is."
+        )
+    try:
+        _seal(stream)
+    except OSError as error:
+        # Without its journal, another sealer has finished and cleared our files away.
+        if _size(stream.journal) is not None:
+            raise PymonError(
+                f"{stream.journal} could not be turned into Parquet: {error.strerror or error}. "
+                "Nothing is lost, and `pymon summary` and pymon.load() read it as it is. "
+                "Run `pymon path` again once the folder can be written."
+            ) from error
+
+
+def _seal(stream: Stream) -> None:
+    # Drafts lie beside the journal, where no reader of a table's folder meets them.
+    drafts = {
+        table: files.temporary_name(stream.journal.with_name(f"{stream.journal.name}.{table}"))
+        for table in TABLES
+    }
+    try:
+        size, complete = _write_drafts(stream, drafts)
+        if stream.journal.stat().st_size != size:
+            raise PymonError(f"{stream.journal} is still being written. Try again in a moment.")
+        for table, draft in drafts.items():
+            files.make_subfolder(stream.folder / table)
+            draft.replace(stream.parquet(table))
+            files.sync_folder(stream.folder / table)
+        files.sync_folder(stream.folder)
+        if complete:
+            stream.journal.unlink()
+        else:
+            stream.journal.replace(stream.journal.with_name(stream.name + KEPT_SUFFIX))
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _write_drafts(stream: Stream, drafts: dict[str, Path]) -> tuple[int, bool]:
+    """The journal's size, and whether the drafts hold all that it has to say."""
+    from pymon.store.journal import NO_TABLE, Journal
+    from pymon.store.parquet import Writer
+
+    with ExitStack() as stack:
+        journal = Journal(stream, stack.enter_context(stream.journal.open("rb")))
+        outputs = {table: stack.enter_context(files.create(path)) for table, path in drafts.items()}
+        writers = {
+            table: stack.enter_context(closing(Writer(output, table)))
+            for table, output in outputs.items()
+        }
+        for table, rows in journal.rows(TABLES):
+            writers[table].add(rows)
+        journal.skipped["gpu"] += journal.skipped[NO_TABLE] + journal.cut_short
+        for table, writer in writers.items():
+            writer.finish(journal.node, journal.skipped[table])
+            files.sync(outputs[table])
+    return journal.bytes_read, not journal.unknown and not journal.lacks_headers
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """A killed sealer's drafts. Once their journal is gone, no sealer needs them."""
+    journals = folder / layout.JOURNALS
+    for name in files.names_in(journals):
+        stem, is_draft, _ = name[1:].rpartition(layout.JOURNAL_SUFFIX + ".")
+        if name.startswith(".") and name.endswith(files.TEMPORARY_SUFFIX) and is_draft:
+            journal = journals / (stem + layout.JOURNAL_SUFFIX)
+            if not os.path.lexists(journal) and files.is_own(folder):
+                with suppress(OSError):
+                    (journals / name).unlink()
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
