@@ -30,6 +30,7 @@ class Keeper:
         self._restarts = 0
         self._stopping = False
         self._input: int | None = None
+        self._silent_s = self._allowed_silence_s = self._looked_at = 0.0
 
     def look(self) -> None:
         if self.pid is None:

@@ -76,7 +76,8 @@ def end(variables: dict[str, str], status: int, end_ms: int) -> str:
     files.write_json(
         marker, {"end_ms": end_ms, "state": state, "exit_code": code, "exit_signal": number}
     )
-    return f"{_what_was_recorded(Path(folder))}. See: pymon summary {variables['PYMON_JOB_ID']}"
+    recorded = _what_was_recorded(Path(folder))
+    return recorded and f"{recorded}. See: pymon summary {variables['PYMON_JOB_ID']}"
 
 
 def seal(folder: str) -> None:
@@ -124,7 +125,7 @@ def _reserve(folder: str, config: Config, reservations: contextlib.ExitStack) ->
 def _what_was_recorded(folder: Path) -> str:
     nodes = [files.read_json(str(path)) for path in (folder / layout.NODES).glob("[!.]*.json")]
     if not nodes:
-        return "nothing was recorded"
+        return ""  # The keeper has said why.
     if count := max(len(node.get("gpus") or ()) for node in nodes):
         return f"recorded {count} GPU{'s' if count > 1 else ''} and the host"
     if any(node.get("driver_version") for node in nodes):

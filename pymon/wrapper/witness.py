@@ -66,7 +66,7 @@ class Witness:
         return set()
 
 
-def _start_bystander() -> tuple[int, int] | tuple[None, None]:
+def _start_bystander() -> tuple[int | None, int | None]:
     its_input, lifeline = os.pipe()
     inherited = [fd for fd in kernel.open_descriptors() if fd > 2]
     actions = [
