@@ -1,0 +1,123 @@
+/* The processes on a device. */
+#include "driver.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#if DRIVER == 535
+/* Early 535 releases write a longer record than their symbol promises. */
+typedef struct {
+    nvmlProcessInfo_t info;
+    unsigned long long protected_memory;
+} record;
+#else
+typedef struct {
+    nvmlProcessInfo_t info;
+} record;
+#endif
+
+/* The driver keeps about this much of each process's utilisation. */
+#define PROCESS_HISTORY (12 * SECOND)
+
+static nvmlProcessInfo_t describe(nvmlDevice_t device, const struct load *load)
+{
+    bool whole = load->unit.slice == WHOLE;
+    unsigned long long bytes = floor(load_memory_mib(load, device->timeline.time)) * MIB;
+    return (nvmlProcessInfo_t){
+        .pid = load->pid,
+        .usedGpuMemory = has_fault(device, UNKNOWN_MEMORY) ? ULLONG_MAX : bytes,
+        .gpuInstanceId = whole ? UINT_MAX : instance_of(load->unit.slice),
+        .computeInstanceId = whole ? UINT_MAX : 0};
+}
+
+static nvmlReturn_t finish_list(unsigned *count, unsigned room, unsigned found)
+{
+    *count = found;
+    return found > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *infos)
+{
+    ENTER(device, GPU_OR_SLICE);
+    REQUIRE(count);
+    if (device->unit.slice == WHOLE && node->gpus[device->unit.gpu].mig)
+        return NVML_ERROR_NO_PERMISSION;
+    const struct timeline *timeline = &device->timeline;
+    unsigned room = infos ? *count : 0, found = 0;
+    for (int i = 0; i < timeline->load_count; i++)
+        if (load_runs(timeline->loads[i], timeline->time) && found++ < room)
+            ((record *)infos)[found - 1] = (record){.info = describe(device, timeline->loads[i])};
+    return finish_list(count, room, found);
+}
+
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                      nvmlProcessInfo_t *infos)
+{
+    ENTER(device, GPU_OR_SLICE);
+    REQUIRE(count);
+    return finish_list(count, 0, 0);
+}
+
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                        nvmlProcessInfo_t *infos)
+{
+    ENTER(device, GPU_OR_SLICE);
+    REQUIRE(count);
+    return finish_list(count, 0, 0);
+}
+
+#if DRIVER >= 580
+/* Of use only as a sign that the records above have their proper size. */
+nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device,
+                                                   nvmlProcessDetailList_t *list)
+{
+    ENTER(device, GPU_OR_SLICE);
+    return NVML_ERROR_NOT_SUPPORTED;
+}
+#endif
+
+/* One sample for each process that was busy since `last_seen`: its mean over that time. */
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
+                                             nvmlProcessUtilizationSample_t *samples,
+                                             unsigned *count, unsigned long long last_seen)
+{
+    ENTER(device, GPU_WITHOUT_MIG);
+    REQUIRE(count);
+    const struct timeline *timeline = &device->timeline;
+    usec to = timeline->time, from = to - PROCESS_HISTORY;
+    if (last_seen >= (unsigned long long)(to + node->unix_offset))
+        return NVML_ERROR_NOT_FOUND;
+    if ((usec)last_seen - node->unix_offset > from)
+        from = last_seen - node->unix_offset;
+
+    unsigned room = samples ? *count : 0, found = 0;
+    for (int i = 0; i < timeline->load_count; i++) {
+        const struct load *load = timeline->loads[i];
+        if (!load_runs(load, to - 1))
+            continue;
+        double util = load_mean_util(load, from > load->start ? from : load->start, to);
+        if (util > 0 && found++ < room)
+            samples[found - 1] = (nvmlProcessUtilizationSample_t){
+                .pid = load->pid, .timeStamp = to + node->unix_offset, .smUtil = lround(util),
+                .memUtil = lround(util * load->rates[MEMORY_UTIL] / load->rates[UTIL])};
+    }
+    /* The size query asks for the whole buffer, so that a process may start before the next call. */
+    if (!samples)
+        return finish_list(count, 0, found + 72);
+    return found ? finish_list(count, room, found) : NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlSystemGetProcessName(unsigned pid, char *name, unsigned size)
+{
+    GATE(NO_GPU);
+    REQUIRE(name && size);
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%u/cmdline", pid);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return NVML_ERROR_NOT_FOUND;
+    name[fread(name, 1, size - 1, file)] = '\0';
+    fclose(file);
+    return NVML_SUCCESS;
+}
