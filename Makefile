@@ -32,7 +32,8 @@ $(BUILD)/flags: FORCE
 	@cmp -s $@.new $@ || cp $@.new $@
 
 $(BUILD)/gpu_monitor.so: $(PLUGIN_SOURCES) $(wildcard spank/*.h) spank/exports.map $(BUILD)/flags
-	$(COMPILE) -shared -fPIC -Wl,--version-script=spank/exports.map -o $@ $(PLUGIN_SOURCES) -ldl
+	$(COMPILE) -shared -fPIC -Wl,-z,lazy,--version-script=spank/exports.map -o $@ \
+		$(PLUGIN_SOURCES) -ldl
 
 $(BUILD)/pymon-keeper: spank/keeper.c spank/keeper.h $(BUILD)/flags
 	$(COMPILE) -fPIE -pie -Wl,-z,now -o $@ $<
@@ -40,14 +41,33 @@ $(BUILD)/pymon-keeper: spank/keeper.c spank/keeper.h $(BUILD)/flags
 # Installing
 
 ENV := $(DESTDIR)$(PYMON_ENV)
+# Marks the environment as made here, so that uninstall never removes someone else's folder.
+OURS := .made-by-pymon
 COMMAND := $(DESTDIR)$(PREFIX)/bin/pymon
 SHARE := $(DESTDIR)$(PREFIX)/share
 CONFIG := $(DESTDIR)$(SYSCONFDIR)/pymon/config.toml
+COMPLETION_bash := $(SHARE)/bash-completion/completions/pymon
+COMPLETION_zsh := $(SHARE)/zsh/site-functions/_pymon
+COMPLETION_fish := $(SHARE)/fish/vendor_completions.d/pymon.fish
+
+install_completion = install -d '$(dir $(COMPLETION_$1))' && umask 022 && \
+	_PYMON_COMPLETE=$1_source '$(ENV)/bin/python' -I -m pymon >'$(COMPLETION_$1)'
 
 # Every user must be able to run what is installed, whatever the admin's umask.
 install: all
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "pymon needs Python 3.11 or newer: make install PYTHON=/usr/bin/python3.11" >&2; exit 1; }
+	@test -e '$(ENV)/$(OURS)' || test -z "$$(ls -A '$(ENV)' 2>/dev/null)" || { \
+		echo "$(ENV) holds something else. Choose an empty folder with PYMON_ENV=." >&2; exit 1; }
+	install -d '$(ENV)'
+	touch '$(ENV)/$(OURS)'
 	umask 022 && { test -x '$(ENV)/bin/pip' || $(PYTHON) -m venv '$(ENV)'; }
 	umask 022 && '$(ENV)/bin/python' -m pip install --quiet --disable-pip-version-check .
+	$(if $(DESTDIR),grep -lIrF '$(ENV)' '$(ENV)/bin' '$(ENV)/pyvenv.cfg' | \
+		xargs -d '\n' sed -i 's|$(ENV)|$(PYMON_ENV)|g')
+	$(call install_completion,bash)
+	$(call install_completion,zsh)
+	$(call install_completion,fish)
 	install -d '$(dir $(COMMAND))' '$(SHARE)/pymon' '$(dir $(CONFIG))'
 	printf '#!/bin/sh\nexec "%s" -I -m pymon "$$@"\n' '$(PYMON_ENV)/bin/python' >'$(COMMAND)'
 	chmod 755 '$(COMMAND)'
@@ -59,6 +79,15 @@ install: all
 	test -e '$(CONFIG)' || install -m 644 etc/config.toml '$(CONFIG)'
 	@echo "Add this line to Slurm's plugstack.conf, then restart slurmd:"
 	@echo "  include $(PREFIX)/share/pymon/plugstack.conf"
+
+# Recordings stay, and so does a config.toml that the admin has changed.
+uninstall:
+	rm -f '$(DESTDIR)$(PLUGIN)' '$(DESTDIR)$(KEEPER)' '$(COMMAND)' '$(SHARE)/pymon/plugstack.conf' \
+		'$(COMPLETION_bash)' '$(COMPLETION_zsh)' '$(COMPLETION_fish)'
+	if test -e '$(ENV)/$(OURS)'; then rm -rf '$(ENV)'; fi
+	if cmp -s etc/config.toml '$(CONFIG)'; then rm '$(CONFIG)'; fi
+	rmdir '$(dir $(DESTDIR)$(KEEPER))' '$(SHARE)/pymon' '$(dir $(CONFIG))' 2>/dev/null || true
+	@echo "Remove pymon's line from Slurm's plugstack.conf, then restart slurmd."
 
 clean:
 	rm -rf $(BUILD)
@@ -73,7 +102,7 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
 
-.PHONY: lint test test-gpu demo
+.PHONY: lint test test-all test-cgroup2 test-gpu fuzz demo
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check
@@ -87,6 +116,29 @@ test: lint
 	else echo "Skipped building the plugin on this host: Slurm's headers are not installed."; \
 		test "$$CI" != true; fi
 	$(BIN)/pytest -m 'not extended'
+
+test-all: test
+	$(BIN)/pytest -m extended
+	SLURM=24.11 $(BIN)/pytest tests/cluster
+
+test-cgroup2: $(VENV)/ready
+	docker/cgroup2-guest
+
+PARSERS := tests/unit/plugin/parsers.c $(addprefix spank/,environment.c interval.c notices.c \
+	options.c settings.c)
+SANITIZED = -g -O1 -fno-sanitize-recover=all -D_GNU_SOURCE -Ispank $(CPPFLAGS) $(WARNINGS) -Werror \
+	-DDEFAULT_PYTHON='"/python"' -DDEFAULT_KEEPER='"/keeper"' -o $@ $(PARSERS)
+FUZZ_SECONDS ?= 300
+
+$(BUILD)/parsers: $(PARSERS) $(wildcard spank/*.h) $(BUILD)/flags
+	$(CC) -fsanitize=address,undefined $(SANITIZED)
+
+$(BUILD)/fuzzer: $(PARSERS) $(wildcard spank/*.h) $(BUILD)/flags
+	clang -fsanitize=address,undefined,fuzzer -DWITH_LIBFUZZER $(SANITIZED)
+
+fuzz: $(BUILD)/fuzzer
+	mkdir -p $(BUILD)/corpus
+	$< -max_total_time=$(FUZZ_SECONDS) -max_len=40000 -artifact_prefix=$(BUILD)/ $(BUILD)/corpus
 
 test-gpu: $(VENV)/ready
 	$(BIN)/pytest -s tests/gpu

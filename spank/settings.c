@@ -89,3 +89,17 @@ int64_t settings_clamp_interval(const struct settings *settings, int64_t ms)
 		return settings->min_interval_ms;
 	return ms > settings->max_interval_ms ? settings->max_interval_ms : ms;
 }
+
+const char *gpu_monitor_check_setting(const char *argument)
+{
+	struct settings scratch;
+
+	return apply(&scratch, argument);
+}
+
+const char *gpu_monitor_program(int argc, char **argv, bool keeper)
+{
+	struct settings settings = settings_parse(argc, argv, NULL);
+
+	return keeper ? settings.keeper : settings.python;
+}

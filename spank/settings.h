@@ -21,3 +21,7 @@ typedef void complaint_fn(const char *argument, const char *problem);
 struct settings settings_parse(int argc, char **argv, complaint_fn *complain);
 
 int64_t settings_clamp_interval(const struct settings *settings, int64_t ms);
+
+/* Exported, so that `pymon doctor` reads the line with this very parser. */
+const char *gpu_monitor_check_setting(const char *argument);
+const char *gpu_monitor_program(int argc, char **argv, bool keeper);

@@ -18,7 +18,7 @@ def run_job(cluster, *options, script="sleep 3"):
     assert cluster.sacct(job, "ExitCode") == [{"ExitCode": "5:0"}]
     assert leftovers(cluster) == []
     lines = cluster.output(job).splitlines()
-    added = [line for line in lines if "gpu_monitor" in line]
+    added = [line for line in lines if "gpu-monitor" in line]
     assert [line for line in lines if line not in added] == ["one", "two"]
     return job, added, cluster.slurmd_log("c1")[logged_before:]
 

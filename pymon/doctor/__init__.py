@@ -1,0 +1,22 @@
+"""Checks a site's install, and gives the fix for each fault. It changes nothing."""
+
+from collections.abc import Iterator
+
+from pymon.doctor.access import check_programs, check_storage, choose_user
+from pymon.doctor.check import Check
+from pymon.doctor.gpus import check_gpus
+from pymon.doctor.plugin import Plugin, check_plugin
+from pymon.doctor.site import check_flag, check_slurm, read_site
+
+
+def examine(user_name: str | None) -> Iterator[Check]:
+    user = choose_user(user_name)
+    site = read_site()
+    yield from check_slurm(site)
+    if site.release:
+        plugin = Plugin.find(site)
+        yield from check_plugin(plugin, site)
+        yield check_flag(site)
+        yield from check_programs(plugin, user)
+    yield from check_storage(user)
+    yield from check_gpus(user)

@@ -1,0 +1,88 @@
+"""Whether an ordinary user can run the sampler and store what it records."""
+
+import json
+import os
+import pwd
+import sys
+from collections.abc import Iterator
+
+from pymon import __version__
+from pymon.config import load_config, site_file
+from pymon.doctor.check import Check
+from pymon.doctor.commands import ask
+from pymon.doctor.plugin import Plugin
+from pymon.errors import UsageError
+
+User = pwd.struct_passwd | None
+
+_IMPORTS = "import pymon, pymon.sampler, pynvml, pyarrow.parquet; print(pymon.__version__)"
+_OPEN_UP = "Reinstall it with `make install`, from a Python that every user can run."
+
+
+def choose_user(name: str | None) -> User:
+    """Whom to try things as. None for root, whose success would prove nothing."""
+    try:
+        user = pwd.getpwuid(os.getuid()) if name is None else pwd.getpwnam(name)
+    except KeyError:
+        if name is None:
+            return None
+        raise UsageError(f"There is no user {name!r} here. Give --user a login name.") from None
+    if os.getuid() not in (0, user.pw_uid):
+        raise UsageError("Only root can check as another user. Leave out --user, or use sudo.")
+    return user if user.pw_uid else None
+
+
+def anyone(user: User) -> User:
+    """A user without privileges, for checks that need no home."""
+    try:
+        return user or pwd.getpwnam("nobody") if os.getuid() == 0 else user
+    except KeyError:
+        return None
+
+
+def check_programs(plugin: Plugin | None, user: User) -> Iterator[Check]:
+    try:
+        programs = plugin.programs() if plugin else None
+    except (OSError, AttributeError):
+        programs = None
+    if programs is None:
+        yield Check("sampler", "skipped", "Without the plugin, it is not known which one runs.")
+        return
+    python, keeper = programs
+    user = anyone(user)
+    who = user.pw_name if user else "This user"
+    # With no arguments the keeper says that it was misused.
+    if (reply := ask([keeper], user, {})).code != 2:
+        detail = f"{who} cannot run {keeper}: {reply.complaint}."
+        yield Check("sampler", "fault", detail, "Reinstall, or set keeper= in plugstack.conf.")
+    reply = ask([python, "-I", "-c", _IMPORTS], user, {})
+    if reply.code != 0:
+        detail = f"{who} cannot run the sampler with {python}: {reply.complaint}."
+        yield Check("sampler", "fault", detail, f"Check python= in plugstack.conf. {_OPEN_UP}")
+    elif (version := reply.output.strip()) != __version__:
+        detail = f"The sampler is pymon {version}, and this command is {__version__}."
+        yield Check("sampler", "warning", detail, "Install one release on every node.")
+    else:
+        yield Check("sampler", "ok", f"{who} can run the sampler with {python}.")
+
+
+def check_storage(user: User) -> Iterator[Check]:
+    problems = load_config().problems
+    for problem in problems:
+        yield Check("config", "fault", problem, "Correct that file; no restart is needed.")
+    if not problems:
+        exists = os.path.exists(site_file())
+        detail = f"{site_file()} is valid." if exists else "There is no config.toml: defaults hold."
+        yield Check("config", "ok", detail)
+    if user is None:
+        detail = "Whether root can write says nothing of users."
+        yield Check("storage", "skipped", detail, "Name one: pymon doctor --user NAME")
+        return
+    reply = ask([sys.executable, "-I", "-m", "pymon.doctor.storage"], user)
+    if reply.code != 0:
+        detail = f"{user.pw_name} cannot run {sys.executable}: {reply.complaint}."
+        yield Check("storage", "fault", detail, _OPEN_UP)
+        return
+    for fields in json.loads(reply.output):
+        if (check := Check(*fields)).detail not in problems:
+            yield check

@@ -1,0 +1,44 @@
+"""Runs other programs for the doctor, as another user where it is root."""
+
+import os
+import pwd
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+_PATIENCE_S = 60
+
+
+class Reply(NamedTuple):
+    code: int | None  # None: it did not start, or did not end
+    output: str
+    complaint: str  # The last line of stderr
+
+
+def ask(
+    words: Sequence[str],
+    user: pwd.struct_passwd | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Reply:
+    identity: dict[str, Any] = {}
+    if user and user.pw_uid != os.getuid():
+        groups = os.getgrouplist(user.pw_name, user.pw_gid)
+        identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
+        environment = {**(os.environ if environment is None else environment), "HOME": user.pw_dir}
+    try:
+        done = subprocess.run(
+            words,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_S,
+            cwd="/",
+            env=environment,
+            **identity,
+        )
+    except OSError as error:
+        return Reply(None, "", error.strerror or str(error))
+    except subprocess.TimeoutExpired:
+        return Reply(None, "", f"no answer in {_PATIENCE_S} s")
+    return Reply(done.returncode, done.stdout, done.stderr.strip().rpartition("\n")[2])

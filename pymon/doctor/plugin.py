@@ -1,0 +1,159 @@
+"""Finds the plugin in plugstack.conf and asks it, and libslurm, about themselves."""
+
+import ctypes.util
+import glob
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import cffi
+
+from pymon.doctor.check import Check
+from pymon.doctor.site import Site, plugstack_file, release_name
+
+_ADOPTION_CALLS = ("slurm_stepd_connect", "slurm_stepd_add_extern_pid")
+_REBUILD = "Build it against this Slurm's headers: make clean install. Then restart slurmd."
+
+_ffi = cffi.FFI()
+_ffi.cdef(
+    """
+    extern unsigned int plugin_version;
+    const char *gpu_monitor_check_setting(const char *);
+    const char *gpu_monitor_program(int, char **, bool);
+    """
+    + "".join(f"int {name}(void);" for name in _ADOPTION_CALLS)
+)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """Its line in plugstack.conf."""
+
+    file: Path
+    keyword: str
+    path: str
+    arguments: list[str]
+
+    @classmethod
+    def find(cls, site: Site) -> "Plugin | None":
+        for file, (keyword, name, *arguments) in _lines(plugstack_file(site), set()):
+            if "gpu_monitor" in name:
+                folders = site.settings.get("PluginDir", "").split(":")
+                paths = (os.path.join(folder, name) for folder in folders)
+                return cls(file, keyword, next(filter(os.path.exists, paths), name), arguments)
+        return None
+
+    @cached_property
+    def library(self) -> Any:
+        # Lazily, as Slurm does: the plugin's other symbols exist only inside Slurm.
+        return _ffi.dlopen(self.path, _ffi.RTLD_LAZY)
+
+    def programs(self) -> tuple[str, str]:
+        """The Python and the keeper that it starts. Raises where the plugin cannot say."""
+        words = [_ffi.new("char[]", os.fsencode(word)) for word in self.arguments]
+        python, keeper = (
+            os.fsdecode(_ffi.string(self.library.gpu_monitor_program(len(words), words, which)))
+            for which in (False, True)
+        )
+        return python, keeper
+
+
+def _lines(file: Path, seen: set[str]) -> Iterator[tuple[Path, list[str]]]:
+    if os.path.realpath(file) in seen:
+        return
+    seen.add(os.path.realpath(file))
+    try:
+        text = os.fsdecode(file.read_bytes())
+    except OSError:
+        return
+    for line in text.splitlines():
+        words = line.partition("#")[0].split()
+        if len(words) >= 2 and words[0] == "include":
+            for included in sorted(glob.glob(os.path.join(file.parent, words[1]))):
+                yield from _lines(Path(included), seen)
+        elif len(words) >= 2:
+            yield file, words
+
+
+def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Check]:
+    if plugin is None:
+        yield Check(
+            "plugstack",
+            "fault",
+            f"{plugstack_file(site)} does not name gpu_monitor.so, or cannot be read.",
+            "Add the line that `make install` printed, by default: "
+            "include /usr/local/share/pymon/plugstack.conf",
+        )
+        return
+    if plugin.keyword != "optional":
+        yield Check(
+            "plugstack",
+            "warning" if plugin.keyword == "required" else "fault",
+            f"The line in {plugin.file} starts with {plugin.keyword}, so every job fails "
+            "whenever the plugin does not load, as after a Slurm upgrade.",
+            "Start it with optional.",
+        )
+    try:
+        yield _check_release(plugin, site)
+        yield from _check_settings(plugin)
+    except (OSError, AttributeError) as error:
+        cause = error if os.path.exists(plugin.path) else "there is no such file"
+        yield Check("plugin", "fault", f"{plugin.path} does not load: {cause}.", _REBUILD)
+        return
+    yield from _check_owner(plugin.path)
+    yield _check_adoption(site)
+
+
+def _check_release(plugin: Plugin, site: Site) -> Check:
+    number = plugin.library.plugin_version
+    built_for = (number >> 16 & 0xFF, number >> 8 & 0xFF)
+    detail = f"{plugin.path} was built for Slurm {release_name(built_for)}"
+    if built_for == site.release:
+        return Check("plugin", "ok", f"{detail}.")
+    return Check("plugin", "fault", f"{detail}, and this is {site.release_name}.", _REBUILD)
+
+
+def _check_settings(plugin: Plugin) -> Iterator[Check]:
+    for argument in plugin.arguments:
+        if problem := plugin.library.gpu_monitor_check_setting(os.fsencode(argument)):
+            fix = f"Correct it in {plugin.file}: {_ffi.string(problem).decode()}."
+            yield Check("plugstack", "fault", f"The plugin ignores {argument}.", fix)
+
+
+def _check_owner(path: str) -> Iterator[Check]:
+    real = Path(os.path.realpath(path))
+    for part in (real, *real.parents):
+        status = part.stat()
+        open_to_all = status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX
+        if status.st_uid != 0 or open_to_all:
+            yield Check(
+                "plugin",
+                "warning",
+                f"The plugin runs as root, but {part} can be changed by someone else.",
+                "Make root its owner, and let nobody else write to it: chown root, chmod o-w.",
+            )
+            return
+
+
+def _check_adoption(site: Site) -> Check:
+    scontrol = shutil.which(os.path.join(site.bin, "scontrol")) or ""
+    prefix = glob.escape(str(Path(os.path.realpath(scontrol)).parent.parent))
+    beside = sorted(glob.glob(f"{prefix}/lib*/libslurm.so*"))
+    name = beside[0] if beside else ctypes.util.find_library("slurm")
+    try:
+        library = _ffi.dlopen(name or "libslurm.so", _ffi.RTLD_LAZY)
+    except OSError:
+        return Check("libslurm", "skipped", "libslurm is not installed here.")
+    if missing := [call for call in _ADOPTION_CALLS if not hasattr(library, call)]:
+        return Check(
+            "libslurm",
+            "warning",
+            f"{name} lacks {missing[0]}, so jobs are recorded only while a step runs.",
+            "Use a release of pymon that supports this Slurm.",
+        )
+    return Check("libslurm", "ok", f"{name} lets the extern step adopt the sampler.")
