@@ -3,6 +3,8 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import click
 
@@ -33,7 +35,7 @@ def command(limit: int | None, as_json: bool, cluster: str | None, root: str | N
     if limit is None and not as_json:
         limit = _TABLE_ROWS
     found = store.list_jobs(cluster=cluster, root=root, limit=limit + 1 if limit else None)
-    recordings = found[: limit or None]
+    recordings = [_with_gpu_count(recording) for recording in found[: limit or None]]
     if as_json:
         jobs = [_as_json(recording) for recording in recordings]
         click.echo(json.dumps({"format_version": _FORMAT_VERSION, "jobs": jobs}, indent=2))
@@ -48,6 +50,18 @@ def command(limit: int | None, as_json: bool, cluster: str | None, root: str | N
         click.echo(_nothing_yet(cluster, root), err=True)
 
 
+def _with_gpu_count(recording: Recording) -> Recording:
+    """A `pymon run` asks for no GPUs: it has those that it records."""
+    if not any(node.launch == "run" and node.driver_version for node in recording.nodes):
+        return recording
+    count = max(len(node.gpus) for node in recording.nodes)
+    return replace(recording, job=replace(recording.job, gpus=count))
+
+
+def _iso(time: datetime | None) -> str | None:
+    return time and time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
 def _as_json(recording: Recording) -> dict[str, object]:
     job = recording.job
     return {
@@ -59,8 +73,8 @@ def _as_json(recording: Recording) -> dict[str, object]:
         "exit_code": job.exit_code,
         "nodes": job.nodes,
         "gpus": job.gpus,
-        "start_time": job.start_time and job.start_time.isoformat(),
-        "end_time": job.end_time and job.end_time.isoformat(),
+        "start_time": _iso(job.start_time),
+        "end_time": _iso(job.end_time),
         "elapsed_s": job.elapsed_s,
         "ended": recording.ended,
         "path": str(recording.path.absolute()),

@@ -18,11 +18,12 @@ LONG_RUN = "12345678-run-20260131-142501-r1023"
 def record(pymon, job_id, *, cluster="local", name="train", hours_ago=1, state="COMPLETED"):
     """An ended job of 90 s, in the files that docs/architecture.md describes."""
     folder = pymon.root / cluster / job_id
-    (folder / "ended").mkdir(parents=True)
     start_ms = int(time.time() - hours_ago * 3600) * 1000
     job = {"id": job_id, "raw_id": job_id, "cluster": cluster, "name": name, "start_ms": start_ms}
     end = {"end_ms": start_ms + 90_000, "state": state, "exit_code": 0}
-    for path, content in (("job.0.json", job | {"nodes": ["n"]}), ("ended/n.0.json", end)):
+    contents = {"job.0.json": job, "ended/n.0.json": end, f"nodes/n.0.{start_ms}.json": {}}
+    for path, content in contents.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(json.dumps({"format_version": 1, **content}))
         os.utime(folder / path, (start_ms / 1000, start_ms / 1000))
     os.utime(folder, (start_ms / 1000, start_ms / 1000))

@@ -59,6 +59,7 @@ def test_only_the_commands_gpus_are_recorded(pymon, gpus, env, expected):
     result = pymon("run", "true", env=env)
     [job] = pymon.jobs()
     assert set(table(job, "gpu").gpu_uuid) == {gpus.uuids[index] for index in expected}
+    assert job["gpus"] == len(expected)
     assert ("given no GPU" in result.stderr) == (not expected)
 
 
