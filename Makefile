@@ -122,7 +122,7 @@ test-all: test
 	SLURM=24.11 $(BIN)/pytest tests/cluster
 
 test-cgroup2: $(VENV)/ready
-	docker/cgroup2-guest
+	docker/guest/run $(BIN)/pytest tests/cluster -m 'not extended'
 
 PARSERS := tests/unit/plugin/parsers.c $(addprefix spank/,environment.c interval.c notices.c \
 	options.c settings.c)

@@ -18,6 +18,9 @@ USER = "user1"
 OUTPUTS = "/home/.outputs"
 UNFINISHED = {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "RESIZING"}
 
+# Stretches every time-out, for an engine under emulation.
+SLOWNESS = float(os.environ.get("TESTBED_SLOWNESS", "1"))
+
 Job = int | str
 Result = subprocess.CompletedProcess[str]
 T = TypeVar("T")
@@ -25,17 +28,22 @@ T = TypeVar("T")
 
 def until(condition: Callable[[], T], what: str, timeout: float = 60) -> T:
     """Poll until the condition gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout * SLOWNESS
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(0.2)
+        time.sleep(0.2 * SLOWNESS)
     return value
 
 
 def _call(argv: Sequence[str], input: str, check: bool, timeout: float) -> Result:
     result = subprocess.run(
-        argv, input=input, capture_output=True, text=True, errors="replace", timeout=timeout
+        argv,
+        input=input,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout * SLOWNESS,
     )
     if check and result.returncode != 0:
         raise AssertionError(

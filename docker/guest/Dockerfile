@@ -1,0 +1,14 @@
+# A kernel and a disk for a guest that has cgroup v2 alone and runs nothing but a Docker engine.
+ARG BASE
+FROM ${BASE} AS guest
+RUN export DEBIAN_FRONTEND=noninteractive \
+ && apt-get update -qq \
+ && eatmydata apt-get install -qq --no-install-recommends \
+      docker.io e2fsprogs iproute2 linux-image-cloud-amd64 \
+ && apt-get clean && rm -rf /var/lib/apt/lists/* /opt/downloads
+COPY init /guest-init
+
+FROM guest
+COPY --from=guest / /guest
+RUN mkdir /out && cp /boot/vmlinuz-* /out/kernel && cp /boot/initrd.img-* /out/initrd \
+ && mkfs.ext4 -q -d /guest /out/root.img 1600M && rm -rf /guest
