@@ -1,4 +1,4 @@
-"""Questions to squeue and sacct. Slurm may be absent, down or slow, and none of that is an error."""
+"""Questions to squeue and sacct. Slurm may be absent, down or slow, and none of it is an error."""
 
 import os
 import re
@@ -88,7 +88,7 @@ class Answer:
 
 
 def queue(ids: Collection[str]) -> Answer:
-    """What this cluster's controller remembers of the jobs, which it does for minutes after them."""
+    """What this cluster's controller knows of the jobs. It forgets them minutes after their end."""
     separator = _separator()
     columns = ",".join(f"{name}:{separator}" for _, name, _ in _FIELDS)
     which = f"--jobs={','.join(ids)}" if len(ids) <= MOST_IDS else f"--user={os.getuid()}"

@@ -42,7 +42,7 @@ def load_all(
 def find(
     job: JobArgument = None, *, cluster: str | None = None, root: Folder | None = None
 ) -> list[Recording]:
-    """What `load_all` would load, without touching the data: `.path`, `.job`, `.ended`, `.notes`."""
+    """What `load_all` would load, without reading data: `.path`, `.job`, `.ended`, `.notes`."""
     from pymon.store.finding import find_all
 
     return find_all(job, cluster, root)
@@ -70,7 +70,7 @@ def sealed_paths(
 
 
 def seal_folder(folder: Folder) -> None:
-    """Turn every journal in the folder into Parquet. The caller knows that its samplers are gone."""
+    """Turn every journal in the folder into Parquet. The caller knows that no sampler is left."""
     from pymon.store.sealing import seal_journals
 
     seal_journals(Path(folder))

@@ -174,7 +174,7 @@ def _node(stream: Stream, content: dict[str, Any], markers: dict[Any, dict[str, 
 
 @cache
 def _kinds(model: type) -> dict[str, type]:
-    return {it.name: (get_args(it.type) or (it.type,))[0] for it in dataclasses.fields(model)}  # type: ignore[misc]
+    return {it.name: (get_args(it.type) or (it.type,))[0] for it in dataclasses.fields(model)}
 
 
 def _fields(model: type, content: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +184,7 @@ def _fields(model: type, content: dict[str, Any]) -> dict[str, Any]:
         value = content.get(name)
         if kind is datetime:
             value = to_time(content.get(name.removesuffix("time") + "ms"))
-        elif type(value) in (int, float) and not abs(value) < 2**63:
+        elif isinstance(value, int | float) and not abs(value) < 2**63:
             value = None
         elif kind is float and type(value) is int:
             value = float(value)

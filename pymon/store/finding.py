@@ -25,7 +25,7 @@ from pymon.store.outcome import settle
 from pymon.store.state import Recording
 from pymon.store.streams import natural_order
 
-# srun and `sbatch --wait` return while Slurm is still cleaning up, and the next command reads the job.
+# srun and `sbatch --wait` return while Slurm still cleans up, and the next command reads the job.
 COMPLETING_WAITS_S = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0)
 
 _SLURM_ID = re.compile(r"0*([0-9]{1,10})(?:([_+])0*([0-9]{1,10}))?")

@@ -11,12 +11,13 @@ from functools import cached_property
 from typing import Any
 
 from pymon import slurm
+from pymon.sampler.files import write_json
 from pymon.store import files
 from pymon.store.description import Description, outcome_file, to_ms, to_time
 from pymon.store.job import Job, Node
 from pymon.store.state import Recording
 
-# How far a node's clock may be from the controller's, and how long a job's processes may take to die.
+# How far a node's clock may be from the controller's, and how long processes may take to die.
 SLACK_MS = 300_000
 _MAY_RUN_AGAIN = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL", "RESIZING"})
 
@@ -59,7 +60,7 @@ class Inquiry:
         return rows[place]
 
     def has_forgotten(self, about: Description) -> bool:
-        """The job's own controller answered, and not with this job. Ask only if it is not queued."""
+        """Of a job that is not queued: whether it was its own controller that said so."""
         return self.queue.given and _same_name(self.cluster, about.job.cluster) is True
 
     @cached_property
@@ -105,7 +106,9 @@ def _settle_job(about: Description, inquiry: Inquiry, notes: list[str]) -> tuple
     row = accounted if accounted and (accounted.final or not queued) else queued
     job = _with_row(about.job, row) if row else about.job
     if queued and not queued.final:
-        return job, about.all_marked
+        # A node that is still emptying its spool has no files here yet.
+        marked = {node.node for node in about.nodes if node.end_time}
+        return job, about.all_marked and marked.issuperset(job.nodes)
     long_over = bool(row and row.final and row.end_ms and row.end_ms < _now_ms() - SLACK_MS)
     confirmed = bool(queued) or about.moved_aside or long_over or inquiry.has_forgotten(about)
     if row and row.final:
@@ -196,7 +199,7 @@ def _keep_outcome(about: Description, job: Job) -> None:
     content = {name: getattr(job, name) for name in names}
     content |= {f"{it}_ms": to_ms(getattr(job, f"{it}_time")) for it in ("submit", "start", "end")}
     with suppress(OSError):
-        files.write_json(outcome_file(about.path, job.attempts - 1), content)
+        write_json(str(outcome_file(about.path, job.attempts - 1)), content)
 
 
 def _by_id(answer: slurm.Answer) -> dict[str, list[slurm.Row]]:

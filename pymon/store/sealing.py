@@ -11,10 +11,13 @@ from pathlib import Path
 
 from pymon import layout
 from pymon.errors import PymonError
+from pymon.sampler.files import make_subfolder
 from pymon.schema import TABLES
 from pymon.store import files
 from pymon.store.state import Recording
 from pymon.store.streams import KEPT_SUFFIX, Stream, list_streams, streams_named_in
+
+_DRAFT = ".tmp"
 
 
 def seal_recording(recording: Recording) -> None:
@@ -61,16 +64,14 @@ def _seal_unless_overtaken(stream: Stream) -> None:
 
 def _seal(stream: Stream) -> None:
     # Drafts lie beside the journal, where no reader of a table's folder meets them.
-    drafts = {
-        table: files.temporary_name(stream.journal.with_name(f"{stream.journal.name}.{table}"))
-        for table in TABLES
-    }
+    prefix = f".{stream.journal.name}.{os.urandom(6).hex()}"
+    drafts = {table: stream.journal.with_name(f"{prefix}.{table}{_DRAFT}") for table in TABLES}
     try:
         size, complete = _write_drafts(stream, drafts)
         if stream.journal.stat().st_size != size:
             raise PymonError(f"{stream.journal} is still being written. Try again in a moment.")
         for table, draft in drafts.items():
-            files.make_subfolder(stream.folder / table)
+            make_subfolder(str(stream.folder / table))
             draft.replace(stream.parquet(table))
             files.sync_folder(stream.folder / table)
         files.sync_folder(stream.folder)
@@ -110,7 +111,7 @@ def _remove_leftovers(folder: Path) -> None:
     journals = folder / layout.JOURNALS
     for name in files.names_in(journals):
         stem, is_draft, _ = name[1:].rpartition(layout.JOURNAL_SUFFIX + ".")
-        if name.startswith(".") and name.endswith(files.TEMPORARY_SUFFIX) and is_draft:
+        if name.startswith(".") and name.endswith(_DRAFT) and is_draft:
             journal = journals / (stem + layout.JOURNAL_SUFFIX)
             if not os.path.lexists(journal) and files.is_own(folder):
                 with suppress(OSError):

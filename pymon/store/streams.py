@@ -1,6 +1,7 @@
 """The streams in a recording: each is one sampler's rows, in a journal or sealed."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ def list_streams(folder: Path) -> list[Stream]:
             stream.start_ms,
         ),
     )
-    for place, (stream, following) in enumerate(zip(streams, streams[1:], strict=False)):
+    for place, (stream, following) in enumerate(list(pairwise(streams))):
         if (stream.node, stream.attempt) == (following.node, following.attempt):
             streams[place] = stream._replace(successor_ms=following.start_ms)
     return streams

@@ -1,0 +1,136 @@
+"""Moves recordings from a node's spool to the shared file system.
+
+Nothing leaves the spool before its copy is synced. What one sealer had no time for, or a crash left
+behind, goes with the same user's next job on the node.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pymon import layout
+from pymon.config import Config
+from pymon.errors import PymonError
+from pymon.sampler.destination import prepare_final_folder
+from pymon.sampler.files import make_subfolder, read_json, write_json, write_whole
+from pymon.sampler.identity import Identity
+from pymon.store import files
+from pymon.store.streams import Stream, streams_named_in
+
+# The variables that say where an ended attempt goes, kept for whoever finishes the move.
+ADDRESS_FILE = "address.json"
+_ADDRESS_KEYS = ("JOB_ID", "CLUSTER", "NODE", "ATTEMPT", "BEGAN", "DIR", "WORK_DIR")
+_OF_AN_ATTEMPT = re.compile(r"[^.].*\.([0-9]{1,9})\.json")
+
+
+def deliver(spooled: Path, environ: Mapping[str, str], config: Config) -> Path:
+    """Move this attempt and any earlier one, and return the folder that they went to."""
+    names = (f"PYMON_{key}" for key in _ADDRESS_KEYS)
+    address = {name: environ[name] for name in names if name in environ}
+    with _locked(spooled, wait=True):
+        with suppress(OSError):
+            write_json(str(spooled / ADDRESS_FILE), address)
+        return _move(spooled, address, config)
+
+
+def deliver_stranded(cluster_spool: Path, environ: Mapping[str, str], config: Config) -> None:
+    for name in files.names_in(cluster_spool):
+        spooled = cluster_spool / name
+        with suppress(OSError, PymonError), _locked(spooled, wait=False):
+            saved = read_json(str(spooled / ADDRESS_FILE))
+            address = {key: value for key, value in saved.items() if isinstance(value, str)}
+            if address := address or _address_after_reboot(spooled, environ, config):
+                _move(spooled, address, config)
+
+
+def _address_after_reboot(
+    spooled: Path, environ: Mapping[str, str], config: Config
+) -> dict[str, str]:
+    """Empty unless the node has restarted since the last write, so that no sampler is alive."""
+    from pymon.store.catalog import Catalog
+
+    streams = streams_named_in(spooled, layout.JOURNALS, layout.JOURNAL_SUFFIX)
+    boot_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    if not streams or max(stream.journal.stat().st_mtime for stream in streams) >= boot_s:
+        return {}
+    last, cluster = max(streams, key=lambda stream: stream.attempt), Identity(environ).cluster
+    address = {
+        "PYMON_JOB_ID": spooled.name,
+        "PYMON_CLUSTER": cluster,
+        "PYMON_NODE": last.node,
+        "PYMON_ATTEMPT": str(last.attempt),
+        "PYMON_BEGAN": str(last.start_ms // 1000),
+    }
+    # Only the job's other nodes can tell where --gpu-monitor-dir led.
+    for entry in Catalog(Path(config.root), cluster).named(spooled.name):
+        if entry.path.parent.parent != Path(config.root):
+            address["PYMON_FOLDER"] = str(entry.path)
+    return address
+
+
+def _move(spooled: Path, address: Mapping[str, str], config: Config) -> Path:
+    final, attempt = Path(prepare_final_folder(address, config)), Identity(address).attempt
+    if final.samefile(spooled):
+        return final
+    for job_file in _small_files(spooled, attempt):
+        # Every node asks Slurm for itself, and one that got no answer must not undo another's.
+        if not read_json(str(final / job_file.name)).get("nodes"):
+            write_whole(str(final / job_file.name), job_file.read_bytes())
+    described = streams_named_in(spooled, layout.NODES, ".json")
+    nodes = [
+        spooled / layout.NODES / f"{it.name}.json" for it in described if it.attempt <= attempt
+    ]
+    _copy_into(final / layout.NODES, nodes)
+    for stream in streams_named_in(spooled, layout.JOURNALS, layout.JOURNAL_SUFFIX):
+        if stream.attempt <= attempt:
+            _move_journal(stream, stream._replace(folder=final))
+    # Last, because it tells readers that this node has nothing more to give.
+    markers = _small_files(spooled / layout.ENDED, attempt)
+    _copy_into(final / layout.ENDED, markers)
+
+    for path in (*_small_files(spooled, attempt), *nodes, *markers, spooled / ADDRESS_FILE):
+        path.unlink(missing_ok=True)
+    if not files.names_in(spooled / layout.NODES) + files.names_in(spooled / layout.JOURNALS):
+        shutil.rmtree(spooled, ignore_errors=True)
+    return final
+
+
+def _move_journal(source: Stream, target: Stream) -> None:
+    """A copy that was cut short can be read meanwhile, and goes on where it stopped."""
+    make_subfolder(str(target.journal.parent))
+    with suppress(FileExistsError):
+        files.create(target.arriving).close()
+    with source.journal.open("rb") as original, target.arriving.open("r+b") as copy:
+        original.seek(copy.seek(0, os.SEEK_END))
+        shutil.copyfileobj(original, copy, 1 << 20)
+        files.sync(copy)
+    target.arriving.replace(target.journal)
+    files.sync_folder(target.journal.parent)
+    source.journal.unlink()
+
+
+def _small_files(folder: Path, last_attempt: int) -> list[Path]:
+    found = (_OF_AN_ATTEMPT.fullmatch(name) for name in files.names_in(folder))
+    return [folder / name[0] for name in found if name and int(name[1]) <= last_attempt]
+
+
+def _copy_into(folder: Path, paths: list[Path]) -> None:
+    for path in paths:
+        make_subfolder(str(folder))
+        write_whole(str(folder / path.name), path.read_bytes())
+
+
+@contextmanager
+def _locked(folder: Path, wait: bool) -> Iterator[None]:
+    """An array's tasks end together, and each one's sealer looks at the others' folders."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
