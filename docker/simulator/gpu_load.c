@@ -117,7 +117,7 @@ static int choose_units(const struct state *state, struct unit units[MAX_UNITS])
         while (index < count && !is_called(state, units[index], index, name))
             index++;
         if (index == count)
-            errx(1, "CUDA_VISIBLE_DEVICES names '%s', which is none of the %d visible GPUs", name, count);
+            errx(1, "'%s' in CUDA_VISIBLE_DEVICES is none of the %d visible GPUs", name, count);
         chosen[index] = true;
     }
     int kept = 0;

@@ -12,6 +12,7 @@ GETTER(nvmlDeviceGetMinorNumber, GPU_ONLY, unsigned, gpu_of(device)->minor)
 GETTER(nvmlDeviceGetArchitecture, GPU_ONLY, unsigned, device_model(device)->architecture)
 GETTER(nvmlDeviceGetPersistenceMode, GPU_ONLY, nvmlEnableState_t, NVML_FEATURE_ENABLED)
 GETTER(nvmlDeviceGetDisplayActive, GPU_ONLY, nvmlEnableState_t, NVML_FEATURE_DISABLED)
+GETTER(nvmlDeviceGetDisplayMode, GPU_ONLY, nvmlEnableState_t, NVML_FEATURE_DISABLED)
 GETTER(nvmlDeviceGetComputeMode, GPU_ONLY, nvmlComputeMode_t, NVML_COMPUTEMODE_DEFAULT)
 GETTER(nvmlDeviceIsMigDeviceHandle, GPU_OR_SLICE, unsigned, is_slice(device))
 GETTER(nvmlDeviceGetMaxMigDeviceCount, GPU_ONLY, unsigned, 7)
@@ -56,6 +57,12 @@ nvmlReturn_t nvmlDeviceGetDriverModel(nvmlDevice_t device, nvmlDriverModel_t *cu
                                       nvmlDriverModel_t *pending)
 {
     ENTER(device, GPU_ONLY);
+    return NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *memory)
+{
+    ENTER(device, GPU_OR_SLICE);
     return NVML_ERROR_NOT_SUPPORTED;
 }
 
