@@ -44,7 +44,9 @@ GPU = (
     Column("nvlink_rx_mib_s", REAL, "MiB/s", "NVLink traffic to the GPU, all links"),
     Column("process_count", INTEGER, "", "Compute processes on the GPU"),
     Column("util_instant_pct", INTEGER, "%", "The point reading that nvidia-smi shows"),
-    Column("util_readings", INTEGER, "", "Driver samples in `util_pct`; 0: it is the point reading"),
+    Column(
+        "util_readings", INTEGER, "", "Driver samples in `util_pct`; 0: it is the point reading"
+    ),
 )
 
 HOST = (

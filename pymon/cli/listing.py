@@ -59,7 +59,9 @@ def _with_gpu_count(recording: Recording) -> Recording:
 
 
 def _iso(time: datetime | None) -> str | None:
-    return time and time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    if time is None:
+        return None
+    return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _as_json(recording: Recording) -> dict[str, object]:

@@ -78,14 +78,14 @@ def _own_spool(spool_dir: str) -> str:
 
 
 def _make_job_folder(folder: str, job: Identity, group: int | None) -> None:
-    shared = _make_cluster_folder(os.path.dirname(folder), group)
+    shared = make_cluster_folder(os.path.dirname(folder), group)
     move_earlier_job_aside(folder, job)
     _make_folders(folder, group)
     if shared:
         _insist_on_owning(folder)
 
 
-def _make_cluster_folder(path: str, group: int | None) -> bool:
+def make_cluster_folder(path: str, group: int | None) -> bool:
     """Returns whether others write there too: the first user of a root must not lock them out."""
     _make_folders(os.path.dirname(path), group)
     root = os.stat(os.path.dirname(path))
@@ -130,6 +130,6 @@ def _point_to(folder: str, job: Identity, root: str, group: int | None) -> None:
         if job.attempt == 0:
             os.unlink(pointer)  # An earlier job of this id may have left one.
         return
-    _make_cluster_folder(os.path.dirname(usual), group)
+    make_cluster_folder(os.path.dirname(usual), group)
     move_earlier_job_aside(usual, job)
     files.write_whole(pointer, os.fsencode(os.path.realpath(folder)))

@@ -1,6 +1,5 @@
 """What `scontrol --details show job` says of one job, read so that its name cannot pose as more."""
 
-import os
 import re
 import time
 from collections.abc import Callable
@@ -62,7 +61,8 @@ def _find_record(
     end = text.index(_AFTER_NAME)
     if text.count(_AFTER_NAME) > 1:
         # The name may hold what looks like its own end. On one line, only the true end differs.
-        end = len(os.path.commonprefix([text, on_one_line()]))
+        pairs = enumerate(zip(text, on_one_line(), strict=False))
+        end = next((position for position, (ours, other) in pairs if ours != other), -1)
         if end < start or not text.startswith("\n   ", end):
             return None
     first_name = text[start + len(" JobName=") : end]

@@ -113,7 +113,7 @@ def _reserve(folder: str, config: Config, reservations: contextlib.ExitStack) ->
     reservation = os.path.join(parent, f".{name}.reserved")
     # Where nothing can be written, nothing can collide.
     with contextlib.suppress(OSError):
-        destination._make_cluster_folder(parent, destination.reading_group(config))
+        destination.make_cluster_folder(parent, destination.reading_group(config))
         try:
             os.mkdir(reservation)
         except FileExistsError:

@@ -1,0 +1,35 @@
+"""What the environment says of the job's GPUs, before the driver is asked."""
+
+from collections.abc import Mapping
+
+from pymon.sampler.scontrol import expand_numbers
+
+
+class Allocation:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        job, step = environ.get("PYMON_JOB_GPUS"), environ.get("PYMON_STEP_GPUS")
+        cuda = environ.get("PYMON_CUDA_DEVICES")
+        self.from_plugin = environ.get("PYMON_LAUNCH") != "run"
+        # A step's GPUs may be only some of its job's.
+        self.is_whole = job is not None
+        numbers = sorted({int(number) for number in expand_numbers(job or step or "")})
+        self.slurm_numbers = numbers or None
+        self.cuda_devices = [entry.strip() for entry in cuda.split(",")] if cuda else []
+        self.names_uuids = bool(cuda) and all(
+            entry.startswith(("GPU-", "MIG-")) for entry in self.cuda_devices
+        )
+        # `pymon run` is for one command, which can reach only what CUDA lets it.
+        self.follows_cuda = cuda is not None and not self.from_plugin
+        first = self.cuda_devices[0] if cuda else ""
+        hidden = self.follows_cuda and not first.isdecimal()
+        self.is_empty = not self.names_uuids and (job == "" or hidden)
+
+    @property
+    def count(self) -> int | None:
+        if self.is_empty:
+            return 0
+        if self.names_uuids:
+            return len(set(self.cuda_devices))
+        if self.follows_cuda or not self.is_whole or self.slurm_numbers is None:
+            return None
+        return len(self.slurm_numbers)

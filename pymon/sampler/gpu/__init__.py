@@ -1,0 +1,1 @@
+"""All that touches NVML. It is imported only for a job that may have GPUs."""

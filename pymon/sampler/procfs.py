@@ -1,0 +1,84 @@
+"""Reading /proc and /sys. What has vanished or is forbidden reads as empty."""
+
+import os
+
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_FORKED_WITHOUT_EXEC = 0x40
+_CHUNK = 16384
+
+
+def read(path: str) -> bytes:
+    """For files that the kernel gives in one piece."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, _CHUNK)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def read_list(path: str) -> bytes:
+    """For files that may come a page at a time."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def number_after(text: bytes, label: bytes) -> int | None:
+    """From lines like `VmHWM:  12 kB` or `anon 4096`. The label ends in its colon or space."""
+    start = 0 if text.startswith(label) else text.find(b"\n" + label) + 1 or None
+    if start is None:
+        return None
+    start += len(label)
+    return int(text[start : start + 40].split(None, 1)[0])
+
+
+def number_in(path: str) -> int | None:
+    text = read(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+class Stat:
+    """/proc/PID/stat. CPU times are in ticks."""
+
+    __slots__ = ("children_cpu", "cpu", "forked", "name", "parent", "running", "start_s", "text")
+
+    def __init__(self, text: bytes) -> None:
+        head, _, tail = text.rpartition(b") ")  # The name may hold anything.
+        fields = tail.split(None, 20)
+        self.text = text
+        self.name = head.partition(b"(")[2]
+        # A leader whose other threads go on shows as a zombie too.
+        self.running = fields[0] not in b"ZX" or fields[17] not in b"01"
+        self.parent = int(fields[1])
+        self.forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+        self.cpu = int(fields[11]) + int(fields[12])
+        self.children_cpu = int(fields[13]) + int(fields[14])
+        self.start_s = int(fields[19]) / TICKS_PER_S
+
+
+def read_stat(pid: int, previous: Stat | None = None) -> Stat | None:
+    """`previous` itself if nothing has changed."""
+    text = read(f"/proc/{pid}/stat")
+    if previous and previous.text == text:
+        return previous
+    return Stat(text) if text else None
+
+
+def read_io(path: str) -> tuple[int, int] | None:
+    """Bytes read and written by system calls, so network file systems count too."""
+    fields = read(path).split(None, 4)
+    return (int(fields[1]), int(fields[3])) if fields else None
+
+
+def owner(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None

@@ -1,0 +1,138 @@
+"""Turns readings into the journal's rows and the node's description. `ticks` says when."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import pymon
+from pymon.sampler import rows
+from pymon.sampler.allocation import Allocation
+from pymon.sampler.clock import Clock
+from pymon.sampler.driver_start import DriverStart
+from pymon.sampler.host import Host
+from pymon.sampler.identity import Identity, whole_number
+from pymon.sampler.keeper_link import Blame
+from pymon.sampler.rows import EventLog, Row
+from pymon.sampler.storage import Storage, load_site_config
+
+if TYPE_CHECKING:
+    from pymon.sampler.gpu.driver import Driver
+
+# The host's row, the GPUs' and the processes'.
+Readings = tuple[Row, list[Row], list[Row]]
+
+
+class Recorder:
+    def __init__(
+        self,
+        environ: Mapping[str, str],
+        interval_s: float,
+        clock: Clock,
+        blame: Blame,
+        when_driver_is_ready: Callable[[], None],
+    ) -> None:
+        self._clock = clock
+        self._log = log = EventLog()
+        if restarts := whole_number(environ.get("PYMON_RESTARTS")):
+            reason = environ.get("PYMON_RESTART_REASON", "it stopped")
+            log.add("sampler_restarted", f"The sampler was restarted: {reason}", restarts)
+        config, allocation, job = load_site_config(), Allocation(environ), Identity(environ)
+        self._host = Host(environ, clock.start_since_boot_s, log)
+        self._storage = Storage(environ, config, clock, log)
+        self._driver: Driver | None = None
+        self.driver_start = DriverStart(blame, log, when_driver_is_ready)
+        self.driver_start.begin(allocation, config, self._host.processes, clock.now)
+        self._node: Row = {
+            "node": job.node,
+            "attempt": job.attempt,
+            "start_ms": clock.start_ms,
+            "began_ms": job.began_ms,
+            "pid": os.getpid(),
+            "interval_s": interval_s,
+            "launch": environ.get("PYMON_LAUNCH"),
+            "pymon_version": pymon.__version__,
+            "driver_version": None,
+            **self._host.description,
+            "gpus_allocated": allocation.count,
+            "attribution": "none" if allocation.is_empty else None,
+            "attribution_certain": True if allocation.is_empty else None,
+            "gpus": [],
+        }
+        self._described: object = None
+        self._last_partial: tuple[float, Readings] | None = None
+        self._processes_listed = False
+
+    def take_up_driver(self) -> None:
+        """From here on, only the calling thread uses it."""
+        self._driver = self.driver_start.driver
+
+    def glance(self) -> None:
+        self._host.glance()
+        if events := self._log.take():
+            self._append(rows.lines("events", self._clock.unix_ms(self._clock.now()), events))
+
+    def drain(self, now: float) -> None:
+        self._notice_clock_step()
+        if self._driver:
+            self._driver.drain(now)
+
+    def read(self, now: float, whole: bool) -> Readings:
+        self._notice_clock_step()
+        host = self._host.row(now, whole)
+        if self._driver is None:
+            return host, [], []
+        if self._storage.job_description.get("gpus_shared"):
+            self._driver.mark_all_shared()
+        # Between ticks only for a job that might otherwise end without any.
+        gpus, processes = self._driver.read(now, whole, whole or not self._processes_listed)
+        self._processes_listed |= bool(processes)
+        return host, gpus, processes
+
+    def write(self, now: float, readings: Readings, whole: bool) -> None:
+        host, gpus, processes = readings
+        time_ms = self._clock.unix_ms(now)
+        text = rows.lines("gpu", time_ms, gpus, not whole)
+        text += rows.lines("host", time_ms, [host], not whole)
+        text += rows.lines("processes", time_ms, processes)
+        self._append(text + rows.lines("events", time_ms, self._log.take()))
+        self._last_partial = None if whole else (now, (host, gpus, []))
+
+    def leave_gap(self, now: float) -> None:
+        """Nothing is known of the time until `now`, beyond what partial rows have said of it."""
+        if self._last_partial:
+            self.write(*self._last_partial, whole=True)
+        self._host.start_afresh(now)
+        if self._driver:
+            self._driver.start_afresh(now)
+
+    def close(self, patience_s: float) -> None:
+        if self._driver:
+            self._driver.collect_xids()
+        self.glance()
+        self._describe_node()
+        self._storage.close(patience_s)
+
+    def _append(self, text: str) -> None:
+        self._describe_node()
+        self._storage.append(text)
+
+    def _notice_clock_step(self) -> None:
+        if step_s := self._clock.wall_step_s():
+            way = "forward" if step_s > 0 else "back"
+            self._log.add("clock_stepped", f"The node's clock jumped {abs(step_s):.1f} s {way}")
+            if self._driver and step_s < 0:
+                self._driver.skip_to_now()
+
+    def _describe_node(self) -> None:
+        """Again whenever the driver or Slurm has told us more."""
+        driver, shares = self._driver, self._storage.job_description.get("node_shares") or []
+        state = (driver.count_shared() if driver else None, len(shares))
+        if state == self._described:
+            return
+        self._described = state
+        node = {**self._node, **(driver.description() if driver else {})}
+        for share in shares:
+            if node["node"] in share["nodes"]:
+                node["cpus"] = share["cpus"]
+                node["ram_limit_mib"] = share["ram_mib"] or node["ram_limit_mib"]
+        self._storage.describe_node(node)

@@ -1,0 +1,215 @@
+"""The thread that does all file work, so that a full or stalled file system stops no tick."""
+
+import _thread
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from pymon import layout
+from pymon.config import Config, load_config
+from pymon.sampler import destination, files, keeper_link, rows, threads
+from pymon.sampler.clock import Clock
+from pymon.sampler.identity import Identity
+from pymon.sampler.job_description import describe_job
+from pymon.sampler.journal import Journal
+from pymon.sampler.rows import EventLog, Row
+
+# It counts toward the job's --mem. Eight GPUs at 5 s fill it in about three hours.
+BUFFER_BYTES = 4 << 20
+_SYNC_EVERY_S = 15.0
+_RETRY_EVERY_S = 1.0
+_STALLED_AFTER_S = 10.0
+_ASK_AGAIN_AFTER_S = (0.5, 1, 2, 5, 20, 60, 300)
+
+
+def load_site_config() -> Config:
+    """Without the user's file, which lies in a home that may hang. Call it before any thread."""
+    home = os.environ.get("HOME")
+    os.environ["HOME"] = os.devnull
+    try:
+        return load_config()
+    finally:
+        del os.environ["HOME"]
+        if home is not None:
+            os.environ["HOME"] = home
+
+
+class Storage:
+    def __init__(
+        self, environ: Mapping[str, str], site: Config, clock: Clock, log: EventLog
+    ) -> None:
+        self.job_description: Row = {}
+        self._environ, self._config, self._clock, self._log = environ, site, clock, log
+        self._job = Identity(environ)
+        self._spooled = destination.spool_folder(environ, site) is not None
+        self._folder = self._stream = ""
+        self._journal: Journal | None = None
+        self._start_ms = clock.start_ms
+        self._node: Row | None = None
+        self._node_written: Row | None = None
+        self._guard = _thread.allocate_lock()
+        self._waiting: deque[bytes] = deque()
+        self._waiting_bytes = self._dropped_rows = 0
+        self._synced_at = 0.0
+        self._busy_since: float | None = None
+        self._trouble: str | None = None
+        self._closing = False
+        self._work, self._closed = threads.Bell(), threads.Bell()
+        self._described: threads.Bell | None = None
+        threads.start(self._run)
+
+    def describe_node(self, description: Row) -> None:
+        """It is written with the next rows."""
+        self._node = description
+
+    def append(self, text: str) -> None:
+        """When the buffer is full the oldest rows go: a job's end matters most."""
+        data = text.encode(errors="replace")
+        with self._guard:
+            self._waiting.append(data)
+            self._waiting_bytes += len(data)
+            while self._waiting_bytes > BUFFER_BYTES:
+                dropped = self._waiting.popleft()
+                self._waiting_bytes -= len(dropped)
+                self._dropped_rows += dropped.count(b"\n")
+        self._work.ring()
+        self._notice_stall(_STALLED_AFTER_S)
+
+    def close(self, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        self._closing = True
+        self._work.ring()
+        if not self._closed.wait(patience_s):
+            # A slow sync loses nothing: the kernel has the rows, and finishes without us.
+            if self._waiting:
+                self._notice_stall(0)
+        elif self._described:
+            self._described.wait(deadline - time.monotonic())
+
+    def _notice_stall(self, after_s: float) -> None:
+        since = self._busy_since
+        if since is not None and time.monotonic() - since >= after_s:
+            self._complain("the file system does not answer")
+
+    def _run(self) -> None:
+        self._busy_since = time.monotonic()
+        if not self._spooled:
+            self._config = load_config()
+        self._report_settings()
+        while True:
+            closing = self._closing
+            self._busy_since = time.monotonic()
+            succeeded = self._try_to_store(closing)
+            self._busy_since = None
+            if closing:
+                self._closed.ring()
+                return
+            self._work.wait(None if succeeded else _RETRY_EVERY_S)
+
+    def _try_to_store(self, closing: bool) -> bool:
+        try:
+            try:
+                self._store(closing)
+            except FileNotFoundError:
+                self._begin_again()
+                self._store(closing)
+        except OSError as error:
+            self._complain(error.strerror or str(error))
+            return False
+        return True
+
+    def _store(self, closing: bool) -> None:
+        journal = self._journal or self._open_journal()
+        if self._node is None:
+            return
+        self._write_node_file(self._node)
+        if self._trouble:
+            journal.write(sync=True)  # Nothing leaves the bounded buffer until writing works.
+        with self._guard:
+            journal.add(b"".join(self._waiting))
+            self._waiting.clear()
+            self._waiting_bytes = 0
+        sync = (
+            closing
+            or self._trouble is not None
+            or self._clock.now() - self._synced_at >= _SYNC_EVERY_S
+        )
+        journal.write(sync)
+        if sync:
+            self._synced_at = self._clock.now()
+        if self._trouble or self._dropped_rows:
+            self._report_recovery(journal)
+
+    def _open_journal(self) -> Journal:
+        self._folder = destination.prepare_folder(self._environ, self._config)
+        self._stream = layout.stream_name(self._job.node, self._job.attempt, self._start_ms)
+        header = rows.header(self._job.node, self._job.attempt)
+        self._journal = Journal(self._folder, self._stream, header.encode(errors="replace"))
+        if self._described is None and not self._environ.get("PYMON_FOLDER"):
+            self._described = threads.Bell()
+            threads.start(self._describe_job)
+        return self._journal
+
+    def _begin_again(self) -> None:
+        """Under a new name: a journal would hide a Parquet file that was made of its namesake."""
+        if self._journal:
+            with self._guard:
+                self._waiting.appendleft(self._journal.never_written())
+                self._waiting_bytes += len(self._waiting[0])
+            self._start_ms = self._clock.unix_ms(self._clock.now())
+            self._journal = self._node_written = None
+
+    def _write_node_file(self, node: Row) -> None:
+        if node is not self._node_written:
+            folder = os.path.join(self._folder, layout.NODES)
+            files.make_subfolder(folder)
+            content = {**node, "start_ms": self._start_ms}
+            files.write_json(os.path.join(folder, f"{self._stream}.json"), content)
+            self._node_written = node
+
+    def _describe_job(self) -> None:
+        for pause_s in _ASK_AGAIN_AFTER_S:
+            with contextlib.suppress(OSError):
+                self.job_description = describe_job(self._environ, self._config, self._folder) or {}
+            if self._described:
+                self._described.ring()
+            if self.job_description.get("nodes"):
+                return
+            time.sleep(pause_s)
+
+    def _complain(self, cause: str) -> None:
+        with self._guard:
+            if self._trouble:
+                return
+            self._trouble = cause
+        if self._spooled:
+            folder, fix = destination.spool_folder(self._environ, self._config), "Tell your admins"
+        else:
+            folder = destination.final_folder(self._environ, self._config)
+            option = "--dir" if self._environ.get("PYMON_FOLDER") else "--gpu-monitor-dir"
+            fix = f"Mend that, or choose another place with {option}"
+        keeper_link.say("trouble", f"nothing can be recorded in {folder}: {cause}. {fix}.")
+
+    def _report_recovery(self, journal: Journal) -> None:
+        with self._guard:
+            trouble, self._trouble = self._trouble, None
+            dropped, self._dropped_rows = self._dropped_rows, 0
+            self._busy_since = time.monotonic()
+        cause = trouble or "the file system is too slow"
+        message = f"The journal could not be written for a while ({cause}); {dropped} rows are lost"
+        event = {"kind": "storage_trouble", "code": dropped, "message": rows.escape(message)}
+        journal.add(rows.lines("events", self._clock.unix_ms(self._clock.now()), [event]).encode())
+        keeper_link.say("recovered")
+        journal.write(sync=False)
+
+    def _report_settings(self) -> None:
+        problems = list(self._config.problems)
+        if self._config.group and destination.reading_group(self._config) is None:
+            problems.append(
+                f"The recording stays private: its owner is not in group {self._config.group!r}."
+            )
+        for problem in problems:
+            self._log.add("config_ignored", problem)
+            keeper_link.say("warning", problem)
