@@ -17,6 +17,7 @@ _COMMANDS = {
     "list": ("pymon.cli.listing", "List your recorded jobs, newest first."),
     "path": ("pymon.cli.path", "Print the folder that holds a job's Parquet files."),
     "run": ("pymon.cli.run", "Run a command and record it, with or without Slurm."),
+    "doctor": ("pymon.cli.doctor", "Check this site's install, and give the fix for each fault."),
 }
 
 

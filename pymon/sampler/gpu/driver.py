@@ -15,7 +15,6 @@ from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.keeper_link import Blame
 from pymon.sampler.rows import EventLog, Row
 
-
 _SHORTEST_ROW_S = 0.001
 
 
