@@ -52,7 +52,8 @@ def command(limit: int | None, as_json: bool, cluster: str | None, root: str | N
 
 def _with_gpu_count(recording: Recording) -> Recording:
     """A `pymon run` asks for no GPUs: it has those that it records."""
-    if not any(node.launch == "run" and node.driver_version for node in recording.nodes):
+    counted = (node for node in recording.nodes if node.driver_version or node.gpus_allocated == 0)
+    if not any(node.launch == "run" for node in counted):
         return recording
     count = max(len(node.gpus) for node in recording.nodes)
     return replace(recording, job=replace(recording.job, gpus=count))

@@ -128,6 +128,6 @@ def _what_was_recorded(folder: Path) -> str:
         return ""  # The keeper has said why.
     if count := max(len(node.get("gpus") or ()) for node in nodes):
         return f"recorded {count} GPU{'s' if count > 1 else ''} and the host"
-    if any(node.get("driver_version") for node in nodes):
+    if any(node.get("driver_version") or node.get("gpus_allocated") == 0 for node in nodes):
         return "recorded the host only, as the command was given no GPU"
     return "recorded the host only, as there is no working NVIDIA driver"

@@ -1,5 +1,6 @@
 """The job's GPUs together. One that fails never stops the others."""
 
+import time
 from collections.abc import Callable
 
 import pynvml
@@ -59,6 +60,7 @@ class Driver:
         exclusive = allocation.from_plugin and method != "unattributed"
         self._watch_xids()
         self._with_each(lambda reader: reader.open(config, job, exclusive, now()))
+        time.sleep(_SHORTEST_ROW_S)  # So that every GPU has a row, should the job end at once.
 
     def description(self) -> Row:
         gpus = [

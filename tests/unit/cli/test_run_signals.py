@@ -41,8 +41,10 @@ def test_a_signal_arrives_once_whoever_it_was_sent_to(pymon):
         for target in (pid, *pymon.children(pid)):
             os.kill(target, number)
 
-    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGWINCH, signal.SIGCHLD, QUEUED)
-    for number in numbers:
+    # First, while no child of pymon's has ended: two pending SIGCHLDs are one to the kernel.
+    os.kill(run.pid, signal.SIGCHLD)
+    assert run.received() == [signal.SIGCHLD]
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGWINCH, QUEUED):
         for send in (os.kill, os.killpg, os.kill, os.killpg):
             send(run.pid, number)
             assert run.received() == [number], send

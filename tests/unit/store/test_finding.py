@@ -157,7 +157,7 @@ def test_a_job_without_a_recording_is_explained(slurm, state, job, expected):
 
 def test_a_waiting_task_is_pending_and_one_outside_the_array_is_unknown(slurm):
     slurm.queues(100, "PENDING", id="100_[4-8:2,12%3]")
-    assert ["pending" in refusal(f"100_{task}") for task in (3, 4, 5, 8, 12)] == [0, 1, 0, 1, 1]
+    assert ["is pending" in refusal(f"100_{task}") for task in (3, 4, 5, 8, 12)] == [0, 1, 0, 1, 1]
 
 
 def test_an_unknown_job_is_told_apart_from_a_silent_slurm(slurm):
