@@ -35,6 +35,8 @@ class Journal:
         """Raises OSError; FileNotFoundError if the file or its folder is gone."""
         try:
             descriptor = self._open()
+            if not os.fstat(descriptor).st_nlink:
+                os.stat(self._path)  # Some file systems count no links, so the name decides.
             while self._written < len(self._unsynced):
                 rest = self._unsynced[self._written :]
                 self._written += os.pwrite(descriptor, rest, self._synced_size + self._written)

@@ -98,8 +98,7 @@ def test_without_a_driver_a_short_command_leaves_a_host_recording(pymon):
 def test_the_host_rows_cover_the_command_and_its_orphans_but_not_pymon(pymon):
     work = (
         "import sys, time; data = b'x' * (200 << 20); print(flush=True); sys.stdin.readline()\n"
-        "start = time.process_time()\n"
-        "while time.process_time() < start + 1: pass\n"
+        "while time.process_time() < 2: pass\n"
         "print(flush=True); sys.stdin.readline()"
     )
     orphan = 'exec 3<&0; ("$0" -c "$1" <&3 &); exec sleep 600'
@@ -113,7 +112,7 @@ def test_the_host_rows_cover_the_command_and_its_orphans_but_not_pymon(pymon):
     process.terminate()
     process.wait()
     host = table(pymon.jobs()[0], "host")
-    assert host.cpu_time_s.sum() == pytest.approx(1, abs=0.3)
+    assert host.cpu_time_s.sum() == pytest.approx(2, rel=0.1)
     assert 200 <= host.ram_peak_mib.max() <= 220
     assert host.process_count.median() == 2
 
