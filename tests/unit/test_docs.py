@@ -1,0 +1,39 @@
+"""The manual keeps up with the product."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from pymon.schema import EVENT_KINDS, TABLES
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def section(page, heading):
+    return (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_every_column_is_described_as_in_the_schema(table):
+    rows = [f"| `{it.name}` | {it.type} | {it.unit} | {it.meaning} |" for it in TABLES[table]]
+    assert "|---|\n" + "\n".join(rows) + "\n" in section("data.md", table)
+
+
+def test_every_kind_of_event_is_described():
+    for kind, meaning in EVENT_KINDS.items():
+        assert f"| `{kind}` | {meaning} |" in section("data.md", "events")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
