@@ -14,7 +14,8 @@ _SCONTROL_PATIENCE_S = 20.0
 _SLURM_KEYS = (
     *("name", "account", "partition", "nodes", "array_job_id", "array_task_id", "het_job_id"),
     *("het_offset", "submit_ms", "start_ms", "time_limit_s", "cpus", "ram_mib", "gpus", "tasks"),
-    *("cpus_per_task", "gpus_shared", "node_shares"),
+    *("cpus_per_task", "gpus_shared", "node_shares", "gpus_per", "gpu_type", "cpus_per"),
+    *("ram_per", "node_cpus", "node_ram_mib"),
 )
 
 
@@ -62,7 +63,7 @@ def ask_slurm(
     """The job file's keys that come from Slurm, or None if it does not say."""
     import subprocess
 
-    from pymon.sampler.scontrol import parse_job
+    from pymon.sampler.scontrol import parse_job, parse_node
 
     folders = [expand(config.slurm_bin)] if config.slurm_bin else []
     settings = {
@@ -73,10 +74,10 @@ def ask_slurm(
         "SLURM_TIME_FORMAT": "%s",
     }
 
-    def show(*options: str) -> str:
+    def ask(*arguments: str) -> str:
         try:
             return subprocess.run(
-                ["scontrol", "--details", *options, "show", "job", raw_id],
+                ["scontrol", *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 env=settings,
@@ -87,7 +88,11 @@ def ask_slurm(
 
     if whole_number(raw_id) is None:
         return None
-    return parse_job(show(), raw_id, lambda: show("--oneliner"))
+    question = ("--details", "show", "job", raw_id)
+    job = parse_job(ask(*question), raw_id, lambda: ask("--oneliner", *question))
+    if job and job["nodes"]:
+        job |= parse_node(ask("show", "node", job["nodes"][0]))
+    return job
 
 
 def _take(claim: str, node: str) -> bool:

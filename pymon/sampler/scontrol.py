@@ -48,6 +48,39 @@ def parse_job(text: str, raw_id: str, on_one_line: Callable[[], str]) -> dict[st
         "cpus_per_task": whole_number(field("CPUs/Task", "NumNodes")),
         "gpus_shared": bool(re.search(r"(?:^|,)(?:gres[/:])?(?:shard|mps)\b", f"{tres},{gres}")),
         "node_shares": _node_shares(body),
+        **_form_of_request(body),
+    }
+
+
+def parse_node(text: str) -> dict[str, int | None]:
+    """The most that a job can have of the node, from `scontrol show node`."""
+
+    def number(key: str) -> int | None:
+        found = re.search(rf" {key}=([0-9]+)\s", text)
+        return whole_number(found[1]) if found else None
+
+    ram_mib = number("RealMemory")
+    return {
+        "node_cpus": number("CPUEfctv") or number("CPUTot"),
+        "node_ram_mib": ram_mib and ram_mib - (number("MemSpecLimit") or 0),
+    }
+
+
+def _form_of_request(body: str) -> dict[str, str | None]:
+    """Which of sbatch's options the job used, since some of them exclude each other."""
+    gpu = r"=(?:\S*,)?(?:gres[/:])?gpu(?::([A-Za-z0-9_.+-]*[A-Za-z][A-Za-z0-9_.+-]*))?(?:[:=,]|$)"
+    asked = (
+        (scope, found[1])
+        for scope in ("Task", "Socket", "Node", "Job")
+        if (found := re.search(rf"^   TresPer{scope}{gpu}", body, re.MULTILINE))
+    )
+    scope, gpu_type = next(asked, (None, None))
+    per_gpu = "\n   MemPerTres=" in body
+    return {
+        "gpus_per": scope and scope.lower(),
+        "gpu_type": gpu_type,
+        "cpus_per": "gpu" if "\n   CpusPerTres=" in body else "task",
+        "ram_per": "gpu" if per_gpu else "cpu" if " MinMemoryCPU=" in body else "node",
     }
 
 

@@ -28,6 +28,14 @@ class Job:
     gpus: int | None = None
     tasks: int | None = None
     cpus_per_task: int | None = None
+    # What the request was counted by: "job", "node", "socket", "task", "cpu" or "gpu"
+    gpus_per: str | None = None
+    cpus_per: str | None = None
+    ram_per: str | None = None
+    gpu_type: str | None = None
+    # The most that a job can have of the first node
+    node_cpus: int | None = None
+    node_ram_mib: int | None = None
 
     state: str | None = None  # Slurm's word: RUNNING, COMPLETED, CANCELLED, OUT_OF_MEMORY…
     exit_code: int | None = None

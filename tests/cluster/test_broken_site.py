@@ -32,6 +32,7 @@ def test_a_missing_program(cluster, setting):
     assert f"cannot run /opt/gone/{setting}" in log
 
 
+@pytest.mark.extended
 def test_a_python_without_pymon(cluster):
     with cluster.configured(plugstack=f"{PLUGIN} python=/usr/bin/python3"):
         _, added, log = run_job(cluster)
@@ -69,6 +70,7 @@ def test_a_folder_that_cannot_be_written_gets_one_line(cluster, folder, cause):
     assert cause in added[0]
 
 
+@pytest.mark.extended
 def test_a_disk_that_fills_and_is_freed_loses_nothing(cluster):
     script = (
         "until ls /mnt/small/*/*/journal/* >/dev/null 2>&1; do sleep 0.1; done; "

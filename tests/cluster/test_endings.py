@@ -138,6 +138,7 @@ def test_sampling_goes_on_through_a_slurmd_restart(cluster):
     assert leftovers(cluster) == []
 
 
+@pytest.mark.extended
 def test_suspended_time_is_not_shown_as_work(cluster):
     job = cluster.submit(START + "work 15", FAST, "--gres=gpu:1")
     cluster.wait_for_output(job, "ready")

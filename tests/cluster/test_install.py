@@ -1,11 +1,14 @@
 """`make install` into a staging folder, and `make uninstall`. The testbed tests the result."""
 
+import pytest
+
 MAKE = (
     "umask 077; PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/downloads/wheels "
     "make -s -C /tmp/source BUILD=/tmp/source/build PREFIX=/site DESTDIR=/tmp/stage"
 )
 
 
+@pytest.mark.extended
 def test_a_staged_install_is_open_to_all_and_uninstall_takes_it_away(cluster):
     def run(command):
         return cluster.run(command, user="root", timeout=300).stdout

@@ -24,23 +24,25 @@ def status(cluster, pid):
     return {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
 
 
+@pytest.fixture(scope="class")
+def job(cluster):
+    script = f"{AWAIT_SAMPLER} echo ready $$; sleep 120"
+    export = f"--export=ALL,{USERS_OWN_SETTINGS}"
+    job = cluster.submit(script, FAST, "--gres=gpu:1", "-wc1", export)
+    cluster.wait_for_output(job, "ready")
+    yield job
+    cluster.cancel_all()
+
+
+@pytest.fixture(scope="class")
+def pids(cluster, job):
+    """The sampler and both keepers."""
+    found = [line.split()[0] for line in monitor_processes(cluster, "c1")]
+    assert len(found) == 3
+    return found
+
+
 class TestWhileAJobRuns:
-    @pytest.fixture(scope="class")
-    def job(self, cluster):
-        script = f"{AWAIT_SAMPLER} echo ready $$; sleep 120"
-        export = f"--export=ALL,{USERS_OWN_SETTINGS}"
-        job = cluster.submit(script, FAST, "--gres=gpu:1", "-wc1", export)
-        cluster.wait_for_output(job, "ready")
-        yield job
-        cluster.cancel_all()
-
-    @pytest.fixture(scope="class")
-    def pids(self, cluster, job):
-        """The sampler and both keepers."""
-        found = [line.split()[0] for line in monitor_processes(cluster, "c1")]
-        assert len(found) == 3
-        return found
-
     def test_they_have_exactly_the_jobs_user_and_groups(self, cluster, job, pids):
         script = status(cluster, cluster.output(job).split()[1])
         for pid in pids:

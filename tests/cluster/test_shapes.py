@@ -62,6 +62,7 @@ def test_concurrent_steps_are_all_recorded(cluster):
     assert sorted(peaks(summary(cluster, job))) == [30, 70]
 
 
+@pytest.mark.extended
 def test_a_nested_sbatch_has_a_recording_of_its_own_unless_it_says_off(cluster):
     cluster.write("child.sh", f"#!/bin/bash\n{load(70)}")
     submit = f"sbatch --parsable --output=/dev/null {GPU}"
@@ -75,6 +76,7 @@ def test_a_nested_sbatch_has_a_recording_of_its_own_unless_it_says_off(cluster):
     assert cluster.run(f"test -e {ROOT}/{declined}", check=False).returncode == 1
 
 
+@pytest.mark.extended
 def test_a_reused_id_moves_the_old_recording_aside(cluster):
     old = cluster.submit(load(30), FAST, GPU, "--job-name=old")
     new = cluster.submit(load(70), FAST, GPU, "--job-name=new", "--hold")
@@ -87,6 +89,7 @@ def test_a_reused_id_moves_the_old_recording_aside(cluster):
     assert peaks(summary(cluster, aside)) == [30]
 
 
+@pytest.mark.extended
 def test_two_clusters_sharing_a_home_keep_their_jobs_apart(cluster):
     there, here = cluster.submit(load(30), FAST, GPU), cluster.submit(load(70), FAST, GPU)
     cluster.wait(there, here)
@@ -126,6 +129,22 @@ def test_a_shared_gpu_is_labelled_shared(cluster):
         (gpu,) = summary(cluster, job)["gpus"]
         assert gpu["uuid"] in node_uuids(cluster, "c1")
         assert "shared" in summary_text(cluster, job).lower()
+
+
+@pytest.mark.extended
+def test_a_mig_slice_is_recorded_without_its_neighbour(cluster):
+    """Debian's Slurm cannot discover slices, so the job names its own, as Slurm would."""
+    with cluster.gpus("c1", "--mig"):
+        first = "$(gpu-sim list | grep -o 'MIG-[^[:space:]]*' | head -1)"
+        run = f"CUDA_VISIBLE_DEVICES={first} pymon run --interval 500ms gpu-load --seconds 3"
+        sliced = cluster.submit(run, "--gres=gpu:4", "-wc1")
+        whole = cluster.submit(f"{AWAIT_SAMPLER} sleep 2", FAST, GPU, "-wc1")
+        cluster.wait(sliced, whole)
+    (gpu,) = summary(cluster, sliced)["gpus"]
+    assert gpu["uuid"].startswith("MIG-")
+    assert gpu["util_mean_pct"] is None
+    assert "MIG" in summary_text(cluster, sliced)
+    assert len({it["mig_parent_uuid"] for it in summary(cluster, whole)["gpus"]}) == 1
 
 
 @pytest.mark.extended
