@@ -1,12 +1,22 @@
 """Where a Slurm job's GPU-hours went, and what to change."""
 
 __version__ = "0.1.0"
-__all__ = ["Job", "JobNotFoundError", "PymonError", "Run", "load", "load_all"]
+__all__ = [
+    "Job",
+    "JobNotFoundError",
+    "LogError",
+    "LogOptions",
+    "PymonError",
+    "Run",
+    "load",
+    "load_all",
+]
 
 # The sampler and training scripts import this package, so it loads nothing, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pymon.errors import JobNotFoundError, PymonError
+    from pymon.errors import JobNotFoundError, LogError, PymonError
+    from pymon.logs.options import LogOptions
     from pymon.run import Run
     from pymon.store import load, load_all
     from pymon.store.job import Job
@@ -14,6 +24,8 @@ else:
     _HOMES = {
         "Job": "pymon.store.job",
         "JobNotFoundError": "pymon.errors",
+        "LogError": "pymon.errors",
+        "LogOptions": "pymon.logs.options",
         "PymonError": "pymon.errors",
         "Run": "pymon.run",
         "load": "pymon.store",

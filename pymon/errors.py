@@ -15,3 +15,7 @@ class UsageError(PymonError, ValueError):
 
 class JobNotFoundError(PymonError, LookupError):
     """There is no recording of the job."""
+
+
+class LogError(PymonError, ValueError):
+    """A log file cannot be read, or could be read in more than one way."""

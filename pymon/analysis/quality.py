@@ -15,7 +15,7 @@ def data_quality(survey: Survey) -> DataQuality:
     events = read_events(run)
     read = run.quality  # Last, because damage shows only in reading.
     expected = {*(run.job.nodes if run.job else ()), *(sampler.node for sampler in run.nodes)}
-    unobserved = [node for node in expected if node not in survey.nodes_with_rows]
+    unobserved = [node for node in expected if node and node not in survey.nodes_with_rows]
     certain = [sampler.attribution_certain for sampler in run.nodes if sampler.gpus]
     return DataQuality(
         interval_s=known_max(survey.intervals or (each.interval_s for each in run.nodes)),

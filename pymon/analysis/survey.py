@@ -29,7 +29,7 @@ class Survey:
         self._gaps: dict[str | None, list[Span]] = defaultdict(list)
         self._samplers: dict[str | None, list[Node]] = defaultdict(list)
         for sampler in run.nodes:
-            self._samplers[sampler.node].append(sampler)
+            self._samplers[sampler.node or None].append(sampler)
 
         for node, rows in run.scan("host", HOST_COLUMNS):
             if len(rows):

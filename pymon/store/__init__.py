@@ -14,7 +14,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pymon import logs
+
 if TYPE_CHECKING:
+    from pymon.logs.options import LogOptions
     from pymon.run import Run
     from pymon.store.state import Recording
 
@@ -22,8 +25,16 @@ JobArgument = int | str | os.PathLike[str] | None
 Folder = str | os.PathLike[str]
 
 
-def load(job: JobArgument = None, *, cluster: str | None = None, root: Folder | None = None) -> Run:
-    """One job's recording, running or ended. For a whole array, use `load_all`."""
+def load(
+    job: JobArgument = None,
+    *,
+    cluster: str | None = None,
+    root: Folder | None = None,
+    log: LogOptions | None = None,
+) -> Run:
+    """One job's recording, running or ended, or a log file. For a whole array, use `load_all`."""
+    if logs.is_log(job):
+        return load_all(job, log=log)[0]
     from pymon.store.finding import find_one
     from pymon.store.reading import open_run
 
@@ -31,9 +42,17 @@ def load(job: JobArgument = None, *, cluster: str | None = None, root: Folder | 
 
 
 def load_all(
-    job: JobArgument = None, *, cluster: str | None = None, root: Folder | None = None
+    job: JobArgument = None,
+    *,
+    cluster: str | None = None,
+    root: Folder | None = None,
+    log: LogOptions | None = None,
 ) -> list[Run]:
     """A run for each task of an array or part of a heterogeneous job; else the job's one run."""
+    if isinstance(job, str | os.PathLike) and logs.is_log(job):
+        from pymon.logs.reading import read_log
+
+        return [read_log(job, log)]
     from pymon.store.reading import open_run
 
     return [open_run(recording) for recording in find(job, cluster=cluster, root=root)]

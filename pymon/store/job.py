@@ -65,7 +65,7 @@ class Gpu:
 class Node:
     """One sampler's account of its node. A restart, takeover or requeue adds another."""
 
-    node: str
+    node: str  # Empty for a log that does not say
     attempt: int = 0
     began_time: datetime | None = None  # When monitoring was asked for on this node
     start_time: datetime | None = None  # When this sampler started

@@ -88,14 +88,16 @@ def without_samples(recording: Recording) -> str:
 def not_a_job(job: object) -> str:
     hint = " That is a step: leave out the dot and what follows." if _is_step(job) else ""
     return (
-        f"{job!r} is not a job.{hint} Give an id such as 4711, 4711_3 or 4711+1, or a recording's "
-        "folder. `pymon list` shows your recorded jobs."
+        f"{job!r} is not a job.{hint} Give an id such as 4711, 4711_3 or 4711+1, a recording's "
+        "folder or a log file. `pymon list` shows your recorded jobs."
     )
 
 
 def not_a_recording(folder: Path) -> str:
     if not folder.exists():
-        return f"There is no folder {folder}. `pymon list` shows your recorded jobs."
+        return f"There is no file or folder {folder}. `pymon list` shows your recorded jobs."
+    if not folder.is_dir():
+        return f"{folder} is a file. To make a job's folder of a log: pymon import LOG -o DIR"
     if is_recording(folder.parent):
         return f"{folder} is a part of a recording. Give the whole folder: {folder.parent}"
     return (

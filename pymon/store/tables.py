@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 import pyarrow as pa
 
 from pymon import schema
@@ -48,3 +49,15 @@ def repeated(value: str | int, count: int) -> pa.Array:
     text = value.encode()
     buffers = [None, pa.py_buffer(memoryview(array("i", [0, len(text)]))), pa.py_buffer(text)]
     return pa.repeat(pa.Array.from_buffers(pa.string(), 1, buffers)[0], count)
+
+
+def from_numpy(values: np.typing.NDArray[np.float64 | np.int64], kind: pa.DataType) -> pa.Array:
+    """`kind` is any of the schema's but text. NaN becomes null."""
+    validity = None
+    if values.dtype.kind == "f":
+        if (missing := np.isnan(values)).any():
+            validity = pa.py_buffer(np.packbits(~missing, bitorder="little"))
+        if not pa.types.is_floating(kind):
+            values = np.rint(np.nan_to_num(values)).astype(np.int64)
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(kind, len(values), [validity, data])
