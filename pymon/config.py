@@ -17,6 +17,9 @@ class Config(NamedTuple):
     gpm: bool = True
     pcie_without_gpm: bool = False
     slurm_bin: str | None = None
+    # For `pymon.analysis.rules`, which checks them
+    thresholds: dict[str, object] | None = None
+    advice: dict[str, object] | None = None
     problems: tuple[str, ...] = ()
 
     @property
@@ -50,6 +53,8 @@ _CHECKS: dict[str, tuple[Callable[[object], bool], str]] = {
     "gpm": _SWITCH,
     "pcie_without_gpm": _SWITCH,
     "slurm_bin": _PATH,
+    "thresholds": (lambda value: isinstance(value, dict), "a table: [thresholds]"),
+    "advice": (lambda value: isinstance(value, dict), "tables such as [advice.gpu_unused]"),
 }
 _USERS_MAY_SET = {"dir"}
 

@@ -69,3 +69,27 @@ def either(preferred: Floats | None, fallback: Floats | None) -> Floats | None:
     if preferred is None or fallback is None:
         return fallback if preferred is None else preferred
     return np.where(np.isnan(preferred), fallback, preferred)
+
+
+def quantile(values: Floats | None, share: float, among: Flags | None = None) -> float | None:
+    """Of the known values, from a few thousand of them."""
+    if values is None:
+        return None
+    values = values if among is None else values[among]
+    # An odd step, so that it does not fall in with a rhythm of two or four rows.
+    some = values[:: len(values) // 4096 | 1]
+    some = np.sort(some[~np.isnan(some)])
+    return float(some[round(share * (len(some) - 1))]) if len(some) else None
+
+
+def stretches(flags: Flags) -> tuple[Indices, Indices]:
+    """Where each run of true begins, and where it has ended."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return edges[0::2], edges[1::2]
+
+
+def running_total(values: Floats) -> Floats:
+    """With a 0 in front, so that rows a to b sum to `[b] - [a]`."""
+    totals = np.zeros(len(values) + 1)
+    np.cumsum(values, out=totals[1:])
+    return totals

@@ -4,17 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pymon.analysis.allocation import hull
+from pymon.analysis.findings import verdict
+from pymon.analysis.findings.tasks import across_tasks
 from pymon.analysis.host import in_turn, side_by_side
 from pymon.analysis.known import known_max, known_sum
-from pymon.analysis.model import DataQuality, HostUsage, Summary
+from pymon.analysis.model import DataQuality, GpuHours, HostUsage, Summary
+from pymon.analysis.rules import Thresholds
 from pymon.analysis.words import natural
 from pymon.store.job import Job
 
 
-def combine(tasks: Sequence[Summary]) -> Summary:
+def combine(tasks: Sequence[Summary], limits: Thresholds) -> Summary:
     jobs = [task.job for task in tasks if task.job]
     ended = all(task.ended for task in tasks)
     job = _whole_job(jobs, ended) if jobs else None
+    findings = across_tasks(tasks, limits)
+    doubts = [task.doubt for task in tasks if task.doubt and task.gpus]
+    judged = sum(1 for task in tasks if task.gpus) - len(doubts)
+    doubt = None if judged > len(doubts) else (doubts or [tasks[0].doubt])[0]
     return Summary(
         job=job,
         path=None,
@@ -22,11 +29,13 @@ def combine(tasks: Sequence[Summary]) -> Summary:
         span=hull(task.span for task in tasks if task.span),
         dated=all(task.dated for task in tasks),
         gpus=tuple(gpu for task in tasks for gpu in task.gpus),
-        gpu_hours_total=known_sum(task.gpu_hours_total for task in tasks),
-        gpu_hours_unobserved=known_sum(task.gpu_hours_unobserved for task in tasks),
+        gpu_hours=GpuHours.sum(task.gpu_hours for task in tasks),
         host=_host(tasks, is_array=job is None or job.array_job_id is not None),
         energy_wh=known_sum(task.energy_wh for task in tasks),
         quality=_quality([task.quality for task in tasks]),
+        verdict=(judgement := verdict(findings, doubt)),
+        doubt=doubt if judgement == "unknown" else None,
+        findings=findings,
         tasks=tuple(tasks),
     )
 
@@ -92,5 +101,10 @@ def _quality(parts: Sequence[DataQuality]) -> DataQuality:
         unobserved_gpus=sum(part.unobserved_gpus for part in parts),
         attribution_certain=all(certain) if certain else None,
         events=tuple(event for part in parts for event in part.events),
+        checks_not_run=tuple(
+            code
+            for code in parts[0].checks_not_run
+            if all(code in part.checks_not_run for part in parts)
+        ),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
     )

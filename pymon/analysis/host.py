@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pymon.analysis.allocation import Stay
-from pymon.analysis.arrays import Floats, either, highest, mean, total
+from pymon.analysis.arrays import Floats, either, highest, mean, quantile, total
 from pymon.analysis.figures import per_second
 from pymon.analysis.known import known_max, known_mean, known_sum
 from pymon.analysis.model import HostUsage, NodeUsage
 from pymon.analysis.series import AXIS_COLUMNS, Series
+from pymon.analysis.trace import Trace
 from pymon.run import Job
 
 HOST_COLUMNS = (
@@ -28,6 +29,9 @@ _RATES = ("cpu_cores_mean", "read_mean_mib_s", "write_mean_mib_s")
 class NodeHistory:
     whole: NodeUsage
     attempts: dict[int, NodeUsage]
+    cores_high: float | None  # Not exceeded in 95% of the rows
+    cores: Trace | None
+    reads: Trace | None
 
 
 def node_history(job: Job | None, stay: Stay, series: Series) -> NodeHistory:
@@ -59,7 +63,8 @@ def node_history(job: Job | None, stay: Stay, series: Series) -> NodeHistory:
         )
 
     by_attempt = {attempt: usage(rows) for attempt, rows in series.attempts.items()}
-    return NodeHistory(usage(slice(None)), by_attempt)
+    traces = (None if it is None else Trace.of(series, it) for it in (cores, series["read_mib_s"]))
+    return NodeHistory(usage(slice(None)), by_attempt, quantile(cores, 0.95), *traces)
 
 
 def host_usage(job: Job | None, nodes: Sequence[NodeHistory]) -> HostUsage | None:

@@ -1,9 +1,11 @@
 """What the analysis finds. Times are Unix seconds, and whatever is not known is None."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from pymon.analysis.trace import Trace
 from pymon.store.job import Job
 
 
@@ -14,6 +16,42 @@ class Span(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.end - self.start
+
+
+@dataclass(frozen=True)
+class GpuHours:
+    """Where the time went. From first work to last, a GPU is `working` while any kernel runs."""
+
+    working: float = 0.0
+    startup: float = 0.0
+    stalled: float = 0.0
+    idle_tail: float = 0.0
+    unused: float = 0.0
+    unobserved: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+    @classmethod
+    def sum(cls, parts: Iterable["GpuHours | None"]) -> "GpuHours | None":
+        known = [astuple(part) for part in parts if part is not None]
+        return cls(*map(sum, zip(*known, strict=True))) if known else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    code: str
+    severity: str  # "problem" or "note"
+    gpus: tuple[int, ...]  # Places in the summary's `gpus`
+    lost_gpu_hours: float | None  # What the advice would save at best
+    evidence: str
+    advice: str
+    sbatch: tuple[str, ...] = ()
+    spans: tuple[Span, ...] = ()
+    site_advice: str | None = None
+    link: str | None = None
+    threatens: bool = False  # A problem whatever it costs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +78,11 @@ class GpuSummary:
     power_limit_w: float | None = None
     energy_wh: float | None = None
     temperature_max_c: float | None = None
+    # In its last half minute
+    last_util_pct: float | None = None
+    last_memory_mib: float | None = None
+    gpu_hours: GpuHours | None = None
+    trace: Trace | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +149,7 @@ class DataQuality:
     unobserved_gpus: int = 0
     attribution_certain: bool | None = None
     events: tuple[Event, ...] = ()
+    checks_not_run: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 
@@ -127,12 +171,23 @@ class Summary:
     dated: bool  # If not, times count from the first sample.
     attempts: tuple[Attempt, ...] = ()
     gpus: tuple[GpuSummary, ...]
-    gpu_hours_total: float | None
-    gpu_hours_unobserved: float | None
+    gpu_hours: GpuHours | None
     host: HostUsage | None
     energy_wh: float | None
     quality: DataQuality
+    verdict: str = "unknown"  # Or "ok", or "problems"
+    doubt: str | None = None  # Why it is unknown
+    findings: tuple[Finding, ...] = ()
     tasks: tuple["Summary", ...] = ()
+
+    @property
+    def sbatch(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(line for finding in self.findings for line in finding.sbatch))
+
+    @property
+    def has_dates(self) -> bool:
+        """A log that gives only the time of day, or since its start, is dated 1970."""
+        return self.dated and self.span is not None and 5e8 < self.span.start < 2**33
 
     @property
     def is_array(self) -> bool:

@@ -51,6 +51,10 @@ class Series:
         """A column with NaN for unknown, or None if no row has it."""
         return self._columns.get(name)
 
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self._columns)
+
     @cached_property
     def start(self) -> Floats:
         return self.end - self.cover

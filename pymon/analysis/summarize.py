@@ -1,32 +1,37 @@
 """Run → Summary."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pymon.analysis.allocation import hull, job_span
 from pymon.analysis.combine import combine
+from pymon.analysis.findings import diagnose
+from pymon.analysis.findings.case import Case
 from pymon.analysis.host import host_usage
 from pymon.analysis.known import known_sum
-from pymon.analysis.model import Attempt, GpuSummary, Summary
+from pymon.analysis.model import Attempt, GpuHours, GpuSummary, Summary
 from pymon.analysis.quality import data_quality
+from pymon.analysis.rules import Rules
 from pymon.analysis.survey import Survey
 from pymon.run import Run
 
 
-def summarize_all(runs: Iterable[Run]) -> Summary:
+def summarize_all(runs: Iterable[Run], rules: Rules | None = None) -> Summary:
     """One summary of what `load_all` returns: a job, an array's tasks or a job's components."""
-    summaries = [summarize(run) for run in runs]
-    return summaries[0] if len(summaries) == 1 else combine(summaries)
+    rules = rules or Rules()
+    summaries = [summarize(run, rules) for run in runs]
+    return summaries[0] if len(summaries) == 1 else combine(summaries, rules.limits)
 
 
-def summarize(run: Run) -> Summary:
-    survey = Survey(run)
+def summarize(run: Run, rules: Rules | None = None) -> Summary:
+    rules = rules or Rules()
+    survey = Survey(run, rules.limits)
     quality = data_quality(survey)
     attempts = _attempts(survey)
     latest = job_span(run) or (attempts[-1].span if attempts else None)
     missing_s = quality.unobserved_gpus * latest.seconds if latest else 0.0
-    held = known_sum([*(gpu.held_s for gpu in survey.gpus), missing_s or None])
-    observed = known_sum(gpu.observed_s for gpu in survey.gpus) or 0.0
-    return Summary(
+    missing = GpuHours(unobserved=missing_s / 3600) if missing_s else None
+    figures = Summary(
         job=run.job,
         path=run.path,
         ended=run.ended,
@@ -34,12 +39,13 @@ def summarize(run: Run) -> Summary:
         dated=survey.dated,
         attempts=attempts,
         gpus=tuple(survey.gpus),
-        gpu_hours_total=None if held is None else held / 3600,
-        gpu_hours_unobserved=None if held is None else max(0.0, held - observed) / 3600,
+        gpu_hours=GpuHours.sum([*(gpu.gpu_hours for gpu in survey.gpus), missing]),
         host=host_usage(run.job, survey.hosts),
         energy_wh=_energy_wh(survey.gpus),
-        quality=quality,
+        quality=replace(quality, notes=(*quality.notes, *rules.problems)),
     )
+    hosts = {host.whole.node: host for host in survey.hosts}
+    return diagnose(Case(figures, survey.profiles, hosts, rules.limits), rules.site_advice)
 
 
 def _attempts(survey: Survey) -> tuple[Attempt, ...]:

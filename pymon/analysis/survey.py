@@ -10,16 +10,19 @@ from pymon.analysis.allocation import Stay, merged
 from pymon.analysis.figures import GPU_COLUMNS, with_figures
 from pymon.analysis.host import HOST_COLUMNS, NodeHistory, node_history
 from pymon.analysis.model import Gap, GpuSummary, Span
+from pymon.analysis.profile import Profile, profile_gpu
+from pymon.analysis.rules import Thresholds
 from pymon.analysis.series import Series, gpu_series, whole_series
 from pymon.analysis.words import natural
 from pymon.run import Gpu, Node, Run
 
 
 class Survey:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, limits: Thresholds) -> None:
+        self._limits = limits
         self.run = run
         self.job_id = run.job.id if run.job else None
-        self.gpus: list[GpuSummary] = []
+        self.profiles: list[Profile] = []
         self.hosts: list[NodeHistory] = []
         self.intervals: list[float] = []
         self.dated = True
@@ -43,7 +46,10 @@ class Survey:
             self._add_gpus(self._stay(node), None)
 
         self.hosts.sort(key=lambda host: natural(host.whole.node))
-        self.gpus.sort(key=lambda gpu: (natural(gpu.node), gpu.index is None, gpu.index or 0))
+        self.profiles.sort(
+            key=lambda it: (natural(it.gpu.node), it.gpu.index is None, it.gpu.index or 0)
+        )
+        self.gpus = [profile.gpu for profile in self.profiles]
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
@@ -88,7 +94,8 @@ class Survey:
             memory_total_mib=gpu.memory_total_mib,
             held_s=sum(span.seconds for span in held.values()) if timed else None,
         )
-        self.gpus.append(with_figures(summary, series) if series else summary)
+        summary = with_figures(summary, series) if series else summary
+        self.profiles.append(profile_gpu(summary, series, self.run.job is None, self._limits))
 
     def _account(
         self, stay: Stay, series: Series | None, attempts: Iterable[int]

@@ -78,10 +78,26 @@ def natural(name: str | None) -> list[str | int]:
 
 def gpu_label(gpu: GpuSummary) -> str:
     """node1:0, as short as what is known allows."""
-    if gpu.index is not None:
+    if gpu.index is not None and not (gpu.mig_parent_uuid and gpu.uuid):
         which = str(gpu.index)
     elif gpu.uuid:
         which = gpu.uuid[:12]
     else:
         return gpu.node or "GPU"
     return f"{gpu.node}:{which}" if gpu.node else which
+
+
+def gpu_names(gpus: Sequence[GpuSummary]) -> str:
+    """`GPU 3`, `GPUs c1:0-3 and c2:1`, or a count where that would be long."""
+    numbered: dict[str | None, list[int]] = {}
+    labels = []
+    for gpu in gpus:
+        if gpu.index is None or gpu.mig_parent_uuid:
+            labels.append(gpu_label(gpu))
+        else:
+            numbered.setdefault(gpu.node, []).append(gpu.index)
+    labels += [f"{f'{node}:' if node else ''}{ranges(it)}" for node, it in numbered.items()]
+    if len(labels) > 3:
+        nodes = {gpu.node for gpu in gpus}
+        return count(len(gpus), "GPU") + (f" on {len(nodes)} nodes" if len(nodes) > 1 else "")
+    return f"GPU{'s' * (len(gpus) > 1)} {listing(labels)}"

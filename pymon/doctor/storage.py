@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from pymon.analysis.rules import Rules
 from pymon.config import expand, load_config, site_file, user_name
 from pymon.doctor.check import Check
 
@@ -38,7 +39,7 @@ def _check_group(name: str) -> Check:
 
 def _checks() -> Iterator[Check]:
     config = load_config()
-    for problem in config.problems:
+    for problem in (*config.problems, *Rules.of_site(config).problems):
         yield Check("config", "fault", problem, "Correct that file, and let every user read it.")
     fix = f'Set dir in {site_file()} to a shared folder of theirs, such as "/scratch/%u/pymon".'
     yield _check_folder("storage", config.root, fix)

@@ -89,10 +89,9 @@ def find_layout(lines: pa.Array) -> Layout | None:
     def merit(header: tuple[Layout, Indices]) -> tuple[bool, bool, int]:
         layout, places = header
         below = lines[places[0] + 1 :][:_LINES_TO_SAMPLE]
-        parts, sound = [], np.zeros(0, bool)
+        has_rows = False
         if len(below) and len((found := split(below, layout))[0]):
-            parts, sound = Rows().convert(layout, found[1])
-        has_rows = any(np.isfinite(it[sound]).any() for part in parts for it in part.values())
+            has_rows = bool(Rows().convert(layout, found[1])[1].any())
         return has_rows, len(layout.fields) > 1, -int(places[0])
 
     candidates = [it for it in headers if not it[0].has(names.PROCESS)][:_MOST_LAYOUTS]

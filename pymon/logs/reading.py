@@ -118,7 +118,7 @@ def _reader_for(
             DelimitedReader(layout, fixed=False).read(some, 1, trial)
         if trial.count <= in_boxes:
             return BoxReader(), None
-    return layout and DelimitedReader(layout, fixed=False), layout
+    return DelimitedReader(layout, fixed=False) if layout else None, layout
 
 
 def _why_no_format(opening: list[pa.Array]) -> str:

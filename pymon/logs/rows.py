@@ -31,7 +31,7 @@ class Rows:
         self._readers: dict[tuple[Field, bool], NumberReader] = {}
 
     def convert(self, layout: Layout, cells: Mapping[int, pa.Array]) -> tuple[list[Columns], Flags]:
-        """The rows of these cells, for each GPU that has columns of its own; and which are sound."""
+        """The rows of these cells, for each GPU with columns of its own; and which are sound."""
         sound = np.ones(len(next(iter(cells.values()))), bool)
         by_gpu: dict[int | None, Columns] = defaultdict(dict)
         clocks: list[tuple[int, Times]] = []

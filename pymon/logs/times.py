@@ -123,7 +123,7 @@ def _seconds(
     hour, minute, second = number("hour"), number("minute"), number("second")
     if half := parts.get("half"):
         hour = hour % 12 + 12 * half.startswith("p")
-    clock = 3600.0 * hour + 60 * minute + second
+    clock = (3600 * hour + 60 * minute + second).astype(float)
     clock += number("fraction") / 10 ** len(parts.get("fraction") or "")
     if sign := parts.get("sign"):
         clock -= int(f"{sign}1") * (3600 * number("zone_hour") + 60 * number("zone_minute"))

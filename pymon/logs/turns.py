@@ -70,7 +70,7 @@ def _after_pauses(time: Floats) -> Flags:
     steps = np.abs(np.diff(time))
     pause = float(np.quantile(steps, 0.96, method="higher")) if len(steps) else 0.0
     if len(time) <= _MOST_GUESSED and pause < 0.05:
-        return np.arange(len(time)) == 0
+        steps = np.zeros(len(steps))
     starts: Flags = np.append(True, steps > min(0.4 * pause, 0.5))
     return starts
 
@@ -94,10 +94,10 @@ def _unlikeness(columns: Columns, among: tuple[str, ...], lag: int) -> float:
     ratios = []
     for name in among:
         values = np.nan_to_num(columns.get(name, np.zeros(0))[:_ROWS_TO_COMPARE])
-        if len(values) >= max(3 * lag, 8) and (near := np.abs(np.diff(values))).mean() > 0:
-            # What changes in few rows tells nothing about turns.
-            if (near > 0).mean() > 0.05:
-                ratios.append(float(np.abs(values[lag:] - values[:-lag]).mean() / near.mean()))
+        near = np.abs(np.diff(values))
+        # What changes in few rows tells nothing about turns.
+        if len(values) >= max(3 * lag, 8) and (near > 0).mean() > 0.05:
+            ratios.append(float(np.abs(values[lag:] - values[:-lag]).mean() / near.mean()))
     return min(ratios, default=1.0)
 
 

@@ -59,5 +59,7 @@ def from_numpy(values: np.typing.NDArray[np.float64 | np.int64], kind: pa.DataTy
             validity = pa.py_buffer(np.packbits(~missing, bitorder="little"))
         if not pa.types.is_floating(kind):
             values = np.rint(np.nan_to_num(values)).astype(np.int64)
+    elif pa.types.is_floating(kind):
+        values = values.astype(float)
     data = pa.py_buffer(np.ascontiguousarray(values))
     return pa.Array.from_buffers(kind, len(values), [validity, data])

@@ -1,11 +1,12 @@
 """A summary as JSON. Its keys are public: add to them, and never rename or remove one."""
 
 import json
-from dataclasses import fields
+from dataclasses import asdict, fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pymon.analysis.model import DataQuality, Span, Summary
+from pymon.analysis.model import DataQuality, Finding, GpuHours, Span, Summary
+from pymon.analysis.words import gpu_label
 
 FORMAT_VERSION = 1
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -24,12 +25,16 @@ def to_document(summary: Summary) -> Json:
     return {
         "format_version": FORMAT_VERSION,
         **_overview(summary),
-        "start_time": iso_time(origin) if summary.span and summary.dated else None,
+        "start_time": iso_time(origin) if summary.has_dates else None,
         "duration_s": _plain(summary.span.seconds) if summary.span else None,
         "attempts": [_record(attempt, origin) for attempt in summary.attempts],
-        "gpus": [_record(gpu) for gpu in summary.gpus],
+        "gpus": [
+            {**_record(gpu, omit="trace"), "gpu_hours": _hours(gpu.gpu_hours)}
+            for gpu in summary.gpus
+        ],
         "host": host and {**_record(host, omit="nodes"), "nodes": [*map(_record, host.nodes)]},
-        "findings": [],
+        "findings": [_finding(finding, summary, origin) for finding in summary.findings],
+        "sbatch": [f"#SBATCH {option}" for option in summary.sbatch],
         "data_quality": _quality(summary.quality, origin),
         "tasks": [_overview(task) for task in ((summary,) if lone_task else summary.tasks)],
     }
@@ -47,13 +52,26 @@ def _overview(summary: Summary) -> Json:
         "job": summary.job and _record(summary.job),
         "path": summary.path and str(summary.path),
         "ended": summary.ended,
-        "verdict": "unknown",
-        "gpu_hours": {
-            "total": summary.gpu_hours_total,
-            **dict.fromkeys(("working", "startup", "stalled", "idle_tail", "unused")),
-            "unobserved": summary.gpu_hours_unobserved,
-        },
+        "verdict": summary.verdict,
+        "verdict_reason": summary.doubt,
+        "gpu_hours": _hours(summary.gpu_hours),
         "energy_wh": _plain(summary.energy_wh),
+    }
+
+
+def _hours(hours: GpuHours | None) -> Json:
+    """Not rounded, so that the parts add up."""
+    if hours is None:
+        return dict.fromkeys(["total", *asdict(GpuHours())])
+    return {"total": hours.total, **asdict(hours)}
+
+
+def _finding(finding: Finding, summary: Summary, origin: float) -> Json:
+    return {
+        **_record(finding, omit="threatens"),
+        "lost_gpu_hours": finding.lost_gpu_hours,
+        "gpu_labels": [gpu_label(summary.gpus[place]) for place in finding.gpus],
+        "spans": [_span(span, origin) for span in finding.spans],
     }
 
 
@@ -62,7 +80,6 @@ def _quality(quality: DataQuality, origin: float) -> Json:
         **_record(quality, omit="gaps events"),
         "gaps": [_record(gap, origin) for gap in quality.gaps],
         "events": [_record(event, origin) for event in quality.events],
-        "checks_not_run": [],
     }
 
 

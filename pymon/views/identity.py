@@ -1,7 +1,7 @@
 """The top of the screen: which job this is, and what became of it."""
 
 from collections import Counter
-from datetime import datetime
+from datetime import UTC, datetime
 
 from pymon.analysis import words
 from pymon.analysis.model import Summary
@@ -10,7 +10,6 @@ from pymon.views.page import Page
 
 _LONGEST_NAME = 120
 _MOST_ATTEMPTS = 4
-_YEAR_S = 365 * 86400  # A log that gives only the time of day is dated 1970.
 
 
 def write_identity(page: Page, summary: Summary) -> None:
@@ -56,12 +55,12 @@ def _task_states(summary: Summary) -> str:
 
 
 def _start(summary: Summary) -> list[str]:
-    if not summary.dated or summary.span is None or not _YEAR_S < summary.span.start < 2**33:
+    if summary.span is None or not summary.has_dates:
         return []
-    start = summary.span.start
-    if summary.job is None:  # A log's times are in a zone that it does not name.
-        return []
-    return [f"started {datetime.fromtimestamp(start).astimezone():%Y-%m-%d %H:%M %Z}"]
+    start = datetime.fromtimestamp(summary.span.start, UTC)
+    if summary.job is None:  # A log's times are in a zone that it seldom names.
+        return [f"from {start:%Y-%m-%d %H:%M}"]
+    return [f"started {start.astimezone():%Y-%m-%d %H:%M %Z}"]
 
 
 def _hardware(summary: Summary) -> list[str]:

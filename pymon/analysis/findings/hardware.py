@@ -1,0 +1,122 @@
+"""Heat, power limits and faults."""
+
+from collections.abc import Iterator
+
+from pymon.analysis import words
+from pymon.analysis.clocks import BRAKE, HEAT, POWER_CAP, Slowdown
+from pymon.analysis.findings.case import Case
+from pymon.analysis.model import Event, Finding
+from pymon.analysis.profile import Profile
+
+# NVIDIA's Xid catalogue puts these down to the program first.
+_PROGRAMS_XIDS = {13, 31, 43, 45}
+_FAULTS = ("xid", "ecc_uncorrected", "gpu_lost", "gpu_skipped")
+_SUSTAINED = 0.25
+
+
+def thermal_throttling(case: Case) -> Iterator[Finding]:
+    if hot := _slowed_by(case, HEAT):
+        gpus, worst = [gpu for gpu, _ in hot], max((it for _, it in hot), key=_seconds)
+        heat = f" at {worst.temperature_c:.0f} C" if worst.temperature_c else ""
+        cause = "throttled for heat" if worst.flagged else "slowed, it seems by heat,"
+        lost_s = _lost(hot)
+        yield case.finding(
+            "thermal_throttling",
+            gpus,
+            f"{case.name(gpus)} {cause}{heat} for {_how_much(worst)}.",
+            f"The cooling is at fault, not the program. {_tell_admins(case, gpus)}",
+            lost_s=lost_s,
+            problem=None if lost_s is not None else worst.share >= _SUSTAINED,
+            spans=worst.spans,
+        )
+
+
+def power_capped(case: Case) -> Iterator[Finding]:
+    capped = [(gpu, it) for gpu, it in _slowed_by(case, POWER_CAP) if it.share >= _SUSTAINED]
+    if capped:
+        gpus, worst = [gpu for gpu, _ in capped], max((it for _, it in capped), key=_seconds)
+        power = f", about {worst.power_w:.0f} W," if worst.power_w else ""
+        sure = worst.flagged or gpus[0].gpu.power_limit_w
+        yield case.finding(
+            "power_capped",
+            gpus,
+            f"{case.name(gpus)} {'ran' if sure else 'seemed to run'} at the power limit{power} "
+            f"for {_how_much(worst)}.",
+            "This is normal under a heavy load. Only the admins can raise the limit.",
+            problem=False,
+        )
+
+
+def hardware_error(case: Case) -> Iterator[Finding]:
+    events = [event for event in case.summary.quality.events if event.kind in _FAULTS]
+    braked = _slowed_by(case, BRAKE)
+    if not events and not braked:
+        return
+    struck = [gpu for gpu in case.gpus if any(_is_on(event, gpu) for event in events)]
+    gpus = struck + [gpu for gpu, _ in braked if gpu not in struck]
+    seen = [_describe(case, event) for event in events]
+    seen += [f"a hardware slowdown for {_how_much(it)}" for _, it in braked[:1]]
+    ours = not braked and all(it.kind == "xid" and it.code in _PROGRAMS_XIDS for it in events)
+    if ours:
+        advice = (
+            "Such an Xid is usually the program's own bad memory access, or its being killed. Try "
+            "compute-sanitizer. If it happens on just this GPU, tell the admins."
+        )
+    else:
+        advice = f"Distrust results from after it. {_tell_admins(case, gpus)}" if events else ""
+    job = case.summary.job
+    yield case.finding(
+        "hardware_error",
+        gpus,
+        f"{case.name(gpus) if gpus else 'a GPU'} had {words.listing(list(dict.fromkeys(seen)), 3)}.",
+        advice or f"The node's power supply may be at fault. {_tell_admins(case, gpus)}",
+        lost_s=_lost(braked),
+        problem=not ours or (job is not None and job.state == "FAILED"),
+        spans=[event.span for event in events if event.span],
+    )
+
+
+def _slowed_by(case: Case, cause: str) -> list[tuple[Profile, Slowdown]]:
+    return [(gpu, gpu.slowdowns[cause]) for gpu in case.used if cause in gpu.slowdowns]
+
+
+def _seconds(slowdown: Slowdown) -> float:
+    return slowdown.seconds
+
+
+def _lost(slowed: list[tuple[Profile, Slowdown]]) -> float | None:
+    known = [it.lost_s for _, it in slowed if it.lost_s is not None]
+    return sum(known) if known else None
+
+
+def _how_much(slowdown: Slowdown) -> str:
+    text = f"{words.percent(100 * slowdown.share)} of the busy time"
+    if slowdown.clock_mhz and slowdown.free_mhz:
+        text += (
+            f", with the clock at {slowdown.clock_mhz:.0f} MHz, down from {slowdown.free_mhz:.0f}"
+        )
+    return text
+
+
+def _tell_admins(case: Case, gpus: list[Profile]) -> str:
+    uuids = [gpu.gpu.uuid for gpu in gpus if gpu.gpu.uuid]
+    text = "Give the admins this finding" + (f" and {words.listing(uuids, 2)}" if uuids else "")
+    nodes = list(dict.fromkeys(gpu.gpu.node for gpu in gpus if gpu.gpu.node))
+    if case.in_slurm and 0 < len(nodes) <= 3:
+        text += f". Meanwhile, submit with --exclude={','.join(nodes)}"
+    return f"{text}."
+
+
+def _is_on(event: Event, gpu: Profile) -> bool:
+    same = event.gpu_uuid == gpu.gpu.uuid if event.gpu_uuid else event.gpu_index == gpu.gpu.index
+    return same and event.node == gpu.gpu.node
+
+
+def _describe(case: Case, event: Event) -> str:
+    what = {
+        "xid": f"Xid {event.code}",
+        "ecc_uncorrected": words.count(event.code or 1, "uncorrected memory error"),
+        "gpu_lost": "a lost connection to the driver",
+        "gpu_skipped": "a driver call that hung or crashed",
+    }[event.kind]
+    return f"{what} {case.since_start(event.span.start)} in" if event.span else what
