@@ -5,6 +5,7 @@ import re
 
 JOURNALS = "journal"
 NODES = "nodes"
+IMPORTED = "imported.json"  # Marks a folder that was made from logs
 ENDED = "ended"
 JOURNAL_SUFFIX = ".log"
 POINTER_SUFFIX = ".path"

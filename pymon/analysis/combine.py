@@ -21,7 +21,7 @@ def combine(tasks: Sequence[Summary], limits: Thresholds) -> Summary:
     findings = across_tasks(tasks, limits)
     doubts = [task.doubt for task in tasks if task.doubt and task.gpus]
     judged = sum(1 for task in tasks if task.gpus) - len(doubts)
-    doubt = None if judged > len(doubts) else (doubts or [tasks[0].doubt])[0]
+    doubt = None if judged > len(doubts) else next(iter(doubts), tasks[0].doubt)
     return Summary(
         job=job,
         path=None,

@@ -86,7 +86,7 @@ def profile_gpu(
         stalled=max(known_s - phases.startup_s - phases.tail_s - working_s, 0.0),
         idle_tail=phases.tail_s,
     )
-    weights = at_level * cover
+    weights = cover * at_level
     busy = Busy(
         seconds=float(weights.sum()),
         util_pct=mean(util, weights) or 0.0,

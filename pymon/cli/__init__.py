@@ -10,13 +10,15 @@ import click
 
 from pymon import __version__
 from pymon.errors import PymonError
+from pymon.views.safe_text import printable
 
 # Each module exports a Click command named `command`, and is imported only when that is run.
 _COMMANDS = {
-    "summary": ("pymon.cli.summary", "Show how a job used its GPUs, CPUs and RAM."),
+    "summary": ("pymon.cli.summary", "Say where a job's GPU-hours went, and what to change."),
     "list": ("pymon.cli.listing", "List your recorded jobs, newest first."),
     "path": ("pymon.cli.path", "Print the folder that holds a job's Parquet files."),
     "run": ("pymon.cli.run", "Run a command and record it, with or without Slurm."),
+    "import": ("pymon.cli.importing", "Turn nvidia-smi's or dcgmi's logs into Parquet."),
     "doctor": ("pymon.cli.doctor", "Check this site's install, and give the fix for each fault."),
 }
 
@@ -81,7 +83,7 @@ def _run() -> int:
         error.show()
         return error.exit_code
     except PymonError as error:
-        click.echo(f"pymon: {error}", err=True)
+        click.echo("\n".join(map(printable, f"pymon: {error}".split("\n"))), err=True)
         return error.exit_code
     return 0
 

@@ -82,7 +82,7 @@ def assemble(rows: Rows, options: LogOptions, path: Path | None, notes: list[str
     if rows.first_skipped:
         number, text = rows.first_skipped
         quote = text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
-        notes.insert(0, f"The first is line {number:,}" + ("." if text == "?" else f": {quote}"))
+        notes.insert(0, f"Line {number:,} is the first" + ("." if text == "?" else f": {quote}"))
     for name in (LINE, names.MEMORY_FREE, *names.TEXTS):
         columns.pop(name, None)
     nodes = defaultdict(list)

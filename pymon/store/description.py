@@ -120,6 +120,7 @@ def describe(folder: Path) -> Description:
     job = _job(folder, jobs, attempt, [node for node in nodes if node.attempt == attempt])
     if outcome_known := isinstance(outcome.get("state"), str):
         job = dataclasses.replace(job, **_fields(Job, outcome))
+    outcome_known |= (folder / layout.IMPORTED).exists()
     starts = [stream.start_ms for stream in last_streams] or [to_ms(end) or 0 for end in ends]
     return Description(
         path=folder,

@@ -3,14 +3,18 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
+from pymon import layout
 from pymon.errors import PymonError
 from pymon.run import Quality, Run
 from pymon.schema import TABLES
+from pymon.store.description import read_json
 from pymon.store.files import NewerFormatError
 from pymon.store.parquet import read_sealed
 from pymon.store.sealing import seal_recording
@@ -21,6 +25,8 @@ _Rows = tuple[str, list[pa.Table]]  # The node's name, and its rows
 
 
 def open_run(recording: Recording) -> Run:
+    if (imported := read_json(recording.path / layout.IMPORTED)) is not None:
+        return _open_imported(recording, imported)
     try:
         seal_recording(recording)
     except NewerFormatError:
@@ -36,11 +42,20 @@ def open_run(recording: Recording) -> Run:
     )
 
 
+def _open_imported(recording: Recording, imported: dict[str, Any]) -> Run:
+    """As its logs would be: with no job, and no times but the rows'."""
+    notes, skipped = imported.get("notes"), imported.get("skipped_lines")
+    notes = tuple(map(str, notes)) if isinstance(notes, list) else ()
+    source = _Folder(replace(recording, notes=notes), skipped if type(skipped) is int else 0)
+    nodes = [replace(node, start_time=None) for node in recording.nodes]
+    return Run(source, nodes=nodes, path=recording.path)
+
+
 class _Folder:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, skipped_before: int = 0) -> None:
         self._recording = recording
         # By stream and table, so that reading a table twice counts nothing twice.
-        self._skipped: dict[tuple[str, str], int] = {}
+        self._skipped: dict[tuple[str, str], int] = {("", ""): skipped_before}
         self._damaged = set(recording.damaged_files)
         self._unknown: set[str] = set()
         self._arriving: set[str] = set()
@@ -50,7 +65,7 @@ class _Folder:
         for _, on_node in groupby(streams, key=lambda stream: stream.node):
             node, parts = self._read_node(list(on_node), table, columns)
             if parts:
-                yield node, pa.concat_tables(parts)
+                yield node or None, pa.concat_tables(parts)
             parts.clear()  # Before the next node is read
 
     def quality(self) -> Quality:
@@ -123,7 +138,7 @@ class _Folder:
                 del self._skipped[stream.name, ""]
         self._skipped[stream.name, table] = sealed.skipped_lines
         self._unknown.update(sealed.unknown)
-        return sealed.node or stream.node, sealed.parts
+        return stream.node if sealed.node is None else sealed.node, sealed.parts
 
     def _note_damage(self, path: Path) -> None:
         self._damaged.add(str(path.relative_to(self._recording.path)))

@@ -1,27 +1,93 @@
-"""A row for each GPU."""
+"""A row and a timeline for each GPU, or for each group of them."""
+
+from collections.abc import Callable
 
 from pymon.analysis import words
-from pymon.analysis.model import GpuSummary, Summary
+from pymon.analysis.known import known_max, known_mean
+from pymon.analysis.model import GpuSummary, Span, Summary
+from pymon.views.groups import group_gpus
 from pymon.views.page import Page
+from pymon.views.timeline import timeline
 
 _UNKNOWN = "?"
+_LONGEST_LABEL = 18
+_SHORTEST_TIMELINE = 12
 
 
-def write_gpus(page: Page, summary: Summary) -> None:
+def write_gpus(page: Page, summary: Summary, every_gpu: bool) -> None:
     if not summary.gpus:
         expected = summary.quality.unobserved_gpus or summary.job is None
         page.field("GPUs", "None was recorded." if expected else "This job has no GPUs.")
         return
-    heading = ["GPU", "Util", "Peak memory", "Power", "Temp"]
-    page.table([heading, *(_row(gpu, bool(summary.tasks)) for gpu in summary.gpus)], "<>>>>")
+    places = [[n] for n in range(len(summary.gpus))] if every_gpu else group_gpus(summary)
+    groups = [[summary.gpus[place] for place in group] for group in places]
+    columns = [["GPU", *(_label(group, summary) for group in groups)]]
+    for heading, cell in _COLUMNS.items():
+        cells = [cell(group) for group in groups]
+        if any(cells) or heading == "Util":
+            columns.append([heading, *(it or _UNKNOWN for it in cells)])
+    align = "<" + ">" * (len(columns) - 1)
+    widths = [min(max(map(page.cells, column)), _LONGEST_LABEL) for column in columns]
+    room = page.terminal.width - sum(widths) - 2 * len(widths)
+    spans = {it.job.id if it.job else None: it.span for it in summary.tasks or (summary,)}
+    if room >= _SHORTEST_TIMELINE and summary.span and any(gpu.trace for gpu in summary.gpus):
+        end = "end" if summary.tasks else words.duration(summary.span.seconds)
+        heading = f"{'Timeline' if room > 20 else '0'} ".ljust(room - len(end) - 1, ".") + f" {end}"
+        lines = (_timeline(group, spans, room, page.terminal.unicode) for group in groups)
+        columns.append([heading, *lines])
+        align += "<"
+    page.table(list(zip(*columns, strict=True)), align)
+    if len(groups) < len(summary.gpus):
+        page.paragraph(
+            "A group shows its means, and its highest peaks. --all lists each GPU.", "dim"
+        )
 
 
-def _row(gpu: GpuSummary, with_task: bool) -> list[str]:
-    memory = _UNKNOWN if gpu.memory_used_max_mib is None else words.size(gpu.memory_used_max_mib)
-    return [
-        f"{gpu.job_id} {words.gpu_label(gpu)}" if with_task else words.gpu_label(gpu),
-        _UNKNOWN if gpu.util_mean_pct is None else words.percent(gpu.util_mean_pct),
-        memory + (f" of {words.size(gpu.memory_total_mib)}" if gpu.memory_total_mib else ""),
-        _UNKNOWN if gpu.power_mean_w is None else f"{gpu.power_mean_w:.0f} W",
-        _UNKNOWN if gpu.temperature_max_c is None else f"{gpu.temperature_max_c:.0f} C",
-    ]
+def _label(group: list[GpuSummary], summary: Summary) -> str:
+    first = group[0]
+    if len(group) == 1:
+        label = words.gpu_label(first)
+        if first.index is None and not first.uuid and not first.node:
+            label = "0"
+        return f"{first.job_id} {label}" if summary.tasks else label
+    named = words.gpu_names(group).removeprefix("GPUs ")
+    fits = len(named) <= _LONGEST_LABEL and not summary.tasks and not named.endswith("nodes")
+    return named if fits else words.count(len(group), "GPU")
+
+
+def _timeline(
+    group: list[GpuSummary], spans: dict[str | None, Span | None], width: int, unicode: bool
+) -> str:
+    traces = [(gpu.trace, span) for gpu in group if gpu.trace and (span := spans.get(gpu.job_id))]
+    return timeline(traces, width, unicode)
+
+
+def _mean(name: str, show: Callable[[float], str]) -> Callable[[list[GpuSummary]], str]:
+    def cell(group: list[GpuSummary]) -> str:
+        value = known_mean((getattr(gpu, name), gpu.observed_s) for gpu in group)
+        return "" if value is None else show(value)
+
+    return cell
+
+
+def _memory(group: list[GpuSummary]) -> str:
+    fullest = max(group, key=lambda gpu: gpu.memory_used_max_mib or -1)
+    used, capacity = fullest.memory_used_max_mib, fullest.memory_total_mib
+    if used is None:
+        return ""
+    shown = f"{used / 1024:.{int(used < 10 * 1024)}f}"
+    return f"{shown}/{capacity / 1024:.0f}" if capacity else shown
+
+
+def _temperature(group: list[GpuSummary]) -> str:
+    hottest = known_max(gpu.temperature_max_c for gpu in group)
+    return "" if hottest is None else f"{hottest:.0f}C"
+
+
+_COLUMNS = {
+    "Util": _mean("util_mean_pct", words.percent),
+    "SM": _mean("sm_active_mean_pct", words.percent),
+    "Peak GiB": _memory,
+    "Power": _mean("power_mean_w", "{:.0f}W".format),
+    "Temp": _temperature,
+}

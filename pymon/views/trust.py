@@ -8,16 +8,24 @@ from pymon.analysis.allocation import merged
 from pymon.analysis.model import Event, Summary
 from pymon.views.page import Page
 
-_MOST_REMARKS = 8
+_MOST_REMARKS = 6
+_MOST_CHECKS = 6
+# No log and no running job can have these, so listing them each time would say nothing.
+_NEED_A_JOB = ("cpu_overrequested", "ram_overrequested", "time_overrequested", "out_of_ram")
 _LONGEST_MESSAGE = 200
 
 
-def write_trust(page: Page, summary: Summary) -> None:
+def write_trust(page: Page, summary: Summary, everything: bool) -> None:
     page.field("Data", _coverage(summary))
     remarks = [*_missing(summary), *summary.quality.notes, *_events(summary.quality.events)]
-    if len(remarks) > _MOST_REMARKS:
+    if len(remarks) > _MOST_REMARKS and not everything:
         rest = len(remarks) - _MOST_REMARKS + 1
-        remarks[_MOST_REMARKS - 1 :] = [f"{rest} more remarks are in --json."]
+        remarks[_MOST_REMARKS - 1 :] = [f"{rest} more remarks: see --all."]
+    skipped = [it for it in summary.quality.checks_not_run if everything or it not in _NEED_A_JOB]
+    if skipped and summary.gpus and (everything or len(skipped) <= _MOST_CHECKS):
+        remarks.append(f"Not checked, for lack of data: {', '.join(skipped)}.")
+    elif skipped and summary.gpus:
+        remarks.append(f"{len(skipped)} checks need a longer run or more data: see --all.")
     for remark in remarks:
         page.field("", remark)
 

@@ -20,7 +20,7 @@ def low_utilisation(case: Case) -> Iterator[Finding]:
         found = shapes_of(gpu, case.limits, case.summary.quality.interval_s or 0.0)
         for kind, shape in found.items():
             by_kind[kind].append(shape)
-    starved, small = list(by_kind[BURSTS]), []
+    starved, small = list(by_kind[BURSTS]), list[Shape]()
     for shape in by_kind[STEADY]:
         waits = _holds_much(case, shape.gpu) or why_waiting(case, [shape.gpu]).kind in (
             ALL_CPUS,
@@ -43,10 +43,11 @@ def _input_starved(case: Case, shapes: list[Shape], bursty: list[Shape]) -> Find
     if not bursty:
         evidence = f"{case.name(gpus)} worked at only {mean}{_memory(gpus)}."
     elif worst.dips.count:
+        dips = worst.dips
         evidence = (
-            f"{case.name(gpus)} averaged {mean}, in bursts: {words.percent(worst.rhythm.level_pct)}"
-            f" between {words.count(worst.dips.count, 'dip')} to "
-            f"{words.percent(worst.dips.floor_pct)}, of about {words.duration(worst.dips.length_s)}."
+            f"{case.name(gpus)} averaged {mean}: bursts at {words.percent(worst.rhythm.level_pct)} "
+            f"between {words.count(dips.count, 'dip')} to {words.percent(dips.floor_pct)}, "
+            f"of about {words.duration(dips.length_s)} each."
         )
     else:
         evidence = f"{case.name(gpus)} averaged {mean}, in bursts shorter than the interval."

@@ -68,7 +68,7 @@ def hardware_error(case: Case) -> Iterator[Finding]:
     yield case.finding(
         "hardware_error",
         gpus,
-        f"{case.name(gpus) if gpus else 'a GPU'} had {words.listing(list(dict.fromkeys(seen)), 3)}.",
+        f"{case.name(gpus) if gpus else 'a GPU'} had {words.listing([*dict.fromkeys(seen)], 3)}.",
         advice or f"The node's power supply may be at fault. {_tell_admins(case, gpus)}",
         lost_s=_lost(braked),
         problem=not ours or (job is not None and job.state == "FAILED"),

@@ -55,14 +55,14 @@ def _cpus(case: Case, job: Job, gpus_change: bool) -> Iterator[Finding]:
         yield case.finding(
             "cpu_overrequested",
             [],
-            f"for 95% of the time the job kept at most {high:.1f} of its {has} CPUs on a node busy.",
+            f"for 95% of the time the job kept at most {high:.1f} of {has} CPUs on a node busy.",
             "Request fewer, and the job may start sooner.",
             sbatch=lines if job.cpus_per != "gpu" or job.ram_per != "cpu" else (),
         )
 
 
 def _ram(case: Case, job: Job, cpus: int, changed: bool) -> Iterator[Finding]:
-    """`changed`: fewer CPUs are suggested, which would take RAM that is counted by CPU with them."""
+    """`changed`: fewer CPUs are suggested, and RAM that is counted by CPU would shrink too."""
     peak = max(host.whole.ram_peak_mib or 0.0 for host in case.hosts.values())
     has = min(host.whole.ram_requested_mib or 0 for host in case.hosts.values())
     needs = peak * (1 + case.limits.headroom_pct / 100) + _SAMPLER_MIB

@@ -32,7 +32,7 @@ def why_waiting(case: Case, gpus: Sequence[Profile]) -> Cause:
             NO_DATA,
             "",
             "Most likely it waits for data. Try 4 to 8 data-loader workers per GPU, with a CPU "
-            "for each, and the data on node-local storage. Record the job with pymon to tell which.",
+            "for each, and the data on node-local storage. A pymon recording tells which.",
         )
     cpus = host.whole.cpus_requested
     ranks = sum(gpu.gpu.node == node for gpu in case.used)

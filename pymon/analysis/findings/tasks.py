@@ -45,7 +45,7 @@ def across_tasks(tasks: Sequence[Summary], limits: Thresholds) -> tuple[Finding,
                 severity="problem" if costly or worst.threatens else "note",
                 gpus=tuple(place for _, it in each for place in it.gpus),
                 lost_gpu_hours=lost,
-                evidence=f"In {where}. {task.job.id if task.job else 'The worst'}: {worst.evidence}",
+                evidence=f"In {where}. {task.job.id if task.job else 'Worst'}: {worst.evidence}",
                 sbatch=max((it.sbatch for _, it in each), key=_size) if shared else (),
                 spans=(),
             )

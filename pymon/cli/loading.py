@@ -1,0 +1,108 @@
+"""The options of every command that also takes a log, and loading whichever it was given."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pymon import logs, store
+from pymon.cli.options import not_empty
+from pymon.errors import UsageError
+from pymon.interval import parse_interval
+from pymon.logs.options import DATE_ORDERS, MOST_GPUS, LogOptions
+
+if TYPE_CHECKING:
+    from pymon.analysis.rules import Rules
+    from pymon.run import Run
+
+_BAR_AFTER_S = 0.5
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    """They arrive together, as `log`."""
+
+    @click.option(
+        "--columns",
+        metavar="NAMES",
+        callback=not_empty,
+        help="A log's fields in order, if it has no header: utilization.gpu,memory.used",
+    )
+    @click.option("--interval", metavar="TIME", help="Between a log's samples, if it has no times.")
+    @click.option(
+        "--gpus",
+        type=click.IntRange(1, MOST_GPUS),
+        metavar="N",
+        help="How many GPUs take turns in a log that does not name them.",
+    )
+    @click.option("--date-order", type=click.Choice(DATE_ORDERS), help="For a log's 03/09/2026.")
+    @functools.wraps(command)
+    def with_options(
+        columns: str | None, interval: str | None, gpus: int, date_order: str, **others: Any
+    ) -> None:
+        interval_s = None if interval is None else parse_interval(interval) / 1000
+        log = LogOptions(columns=columns, interval_s=interval_s, gpus=gpus, date_order=date_order)
+        command(log=log, **others)
+
+    return with_options
+
+
+def load_runs(
+    job: str | None, cluster: str | None, root: str | None, log: LogOptions, strict: bool = True
+) -> list["Run"]:
+    """Unless it is `strict`, log options pass a job by: they may be for another argument."""
+    has_options = log != LogOptions()
+    if job is None and (has_options or logs.stdin_holds_a_log()):
+        job = logs.STDIN
+    if job is not None and logs.is_log(job):
+        return [load_log(job, log)]
+    runs = store.load_all(job, cluster=cluster, root=root)
+    if has_options and strict:
+        raise UsageError(
+            f"{job} is a recording. --columns, --interval, --gpus and --date-order are for logs."
+        )
+    return runs
+
+
+def load_log(path: str, log: LogOptions) -> "Run":
+    from pymon.logs.reading import read_log
+
+    with progress_bar("Reading", in_bytes=True) as progress:
+        return read_log(path, log, progress)
+
+
+def site_rules() -> "Rules":
+    from dataclasses import replace
+
+    from pymon.analysis.rules import Rules
+    from pymon.config import load_config
+
+    config = load_config()
+    rules = Rules.of_site(config)
+    return replace(rules, problems=(*config.problems, *rules.problems))
+
+
+@contextmanager
+def progress_bar(title: str, in_bytes: bool = False) -> Iterator[Callable[[int, int | None], None]]:
+    """On a terminal's stderr, once the work has proved slow."""
+    show_at = time.monotonic() + _BAR_AFTER_S
+    bars: list[Any] = []
+
+    def update(done: int, total: int | None) -> None:
+        if not bars and time.monotonic() > show_at and sys.stderr and sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
+
+            count = progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn()
+            columns = (title, progress.BarColumn(), count, progress.TimeRemainingColumn())
+            bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
+            bars.append(stack.enter_context(bar))
+            bar.add_task(title, total=total)
+        for bar in bars:
+            bar.update(bar.task_ids[0], completed=done, total=total)
+
+    with ExitStack() as stack:
+        yield update

@@ -1,0 +1,112 @@
+"""Writes runs that were read from logs as one job's folder."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+
+from pymon import layout
+from pymon.errors import PymonError, UsageError
+from pymon.run import Run
+from pymon.sampler.files import make_subfolder, write_json
+from pymon.schema import TABLES
+from pymon.store import files
+from pymon.store.parquet import ROW_GROUP_ROWS, Writer
+from pymon.store.tables import repeated
+
+
+@dataclass
+class Imported:
+    logs: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    skipped_lines: int = 0
+    samples: int = 0
+    gpus: int = 0
+
+
+def check_target(folder: Path) -> None:
+    if os.path.lexists(folder) and (not folder.is_dir() or files.names_in(folder)):
+        raise UsageError(f"{folder} exists, and is not an empty folder. Choose another with -o.")
+
+
+def write_imported(runs: Iterable[Run], folder: Path, several: bool) -> Imported:
+    """The folder appears whole or not at all. One run is held at a time."""
+    folder = folder.resolve()
+    draft = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}")
+    try:
+        draft.mkdir(parents=True)
+        writer = _Writer(draft, several)
+        for run in runs:
+            writer.add(run)
+        write_json(str(draft / layout.IMPORTED), asdict(writer.result))
+        if folder.exists():  # It may be somebody's working directory, or a mount point.
+            for part in draft.iterdir():
+                shutil.move(part, folder)
+        else:
+            draft.rename(folder)
+    except OSError as error:
+        raise PymonError(f"{folder} cannot be written: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return writer.result
+
+
+class _Writer:
+    def __init__(self, folder: Path, several: bool) -> None:
+        self._folder, self._several = folder, several
+        self._node_of_uuid: dict[str, str] = {}
+        self._streams: Counter[str] = Counter()
+        self._gpus: set[tuple[str, object]] = set()
+        self.result = Imported()
+        for name in (*TABLES, layout.NODES):
+            make_subfolder(str(folder / name))
+
+    def add(self, run: Run) -> None:
+        name = run.path.name if run.path else "stdin"
+        for about in run.nodes:
+            node = about.node or self._name_for(run, name)
+            self._node_of_uuid.update({gpu.uuid: node for gpu in about.gpus if gpu.uuid})
+            self._gpus.update((node, gpu.uuid or gpu.index) for gpu in about.gpus)
+            # Streams are told apart by the name's last number, which here is no time.
+            label = layout.safe_name(node or "log")
+            stream = layout.stream_name(label, 0, self._streams[label])
+            self._streams[label] += 1
+            content = {"node": node, "launch": "log", "gpus": [asdict(gpu) for gpu in about.gpus]}
+            write_json(str(self._folder / layout.NODES / f"{stream}.json"), content)
+            for table in TABLES:
+                parts = [rows for it, rows in run.scan(table) if (it or "") == about.node]
+                self._write(table, stream, node, parts)
+        result, quality = self.result, run.quality
+        result.logs.append(name)
+        result.gpus = len(self._gpus)
+        result.skipped_lines += quality.skipped_lines
+        result.notes += [f"{name}: {note}" if self._several else note for note in quality.notes]
+
+    def _name_for(self, run: Run, file_name: str) -> str:
+        if not self._several:
+            return ""
+        for uuid in (gpu.uuid for about in run.nodes for gpu in about.gpus):
+            if uuid in self._node_of_uuid and uuid.startswith(("GPU-", "MIG-")) and " " not in uuid:
+                return self._node_of_uuid[uuid]
+        for suffix in (".gz", ".bz2", ".xz", ".csv", ".tsv", ".txt", ".log", ".out"):
+            file_name = file_name.removesuffix(suffix)
+        stem = os.fsencode(file_name).decode(errors="replace") or "log"
+        taken = {node for node, _ in self._gpus}
+        numbered = (f"{stem}-{number}" for number in range(2, len(taken) + 3))
+        return next(it for it in (stem, *numbered) if it not in taken)
+
+    def _write(self, table: str, stream: str, node: str, parts: list[pa.Table]) -> None:
+        with files.create(self._folder / table / f"{stream}.parquet") as file:
+            writer = Writer(file, table)
+            for rows in parts:
+                self.result.samples += len(rows) * (table == "gpu")
+                if node:
+                    place = rows.column_names.index("node")
+                    rows = rows.set_column(place, "node", repeated(node, len(rows)))
+                for start in range(0, len(rows), ROW_GROUP_ROWS):
+                    writer.add(rows.slice(start, ROW_GROUP_ROWS))
+            writer.finish(node, 0)

@@ -1,0 +1,25 @@
+"""Utilisation over time, as a line of characters."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymon.analysis.model import Span
+from pymon.analysis.phases import NOISE_PCT
+from pymon.analysis.trace import Trace
+
+# Idle, then eighths. Time that was not observed is left blank.
+_BLOCKS, _ASCII = "_▁▂▃▄▅▆▇█", "_.:-=+*%#"
+
+
+def timeline(traces: Sequence[tuple[Trace, Span]], width: int, unicode: bool) -> str:
+    """The mean of the traces, each stretched over its span."""
+    value, known, whole = np.zeros(width), np.zeros(width), 0.0
+    for trace, span in traces:
+        its_value, its_known = trace.totals(np.linspace(span.start, span.end, width + 1))
+        value, known, whole = value + its_value, known + its_known, whole + span.seconds / width
+    marks = _BLOCKS if unicode else _ASCII
+    means = value / np.maximum(known, 1e-9)
+    heights = np.where(means <= NOISE_PCT, 0, np.clip(np.rint(means / 12.5), 1, 8)).astype(int)
+    seen = known > 0.1 * whole / max(len(traces), 1)
+    return "".join(marks[it] if shown else " " for it, shown in zip(heights, seen, strict=True))
