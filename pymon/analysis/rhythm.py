@@ -47,7 +47,8 @@ def find_rhythm(
     if level is None:
         return None
     low = (weights > 0) & (util < min(_DIP_BELOW * level, level - _LEAST_DEPTH_PCT))
-    starts, stops = stretches(low | _long_idles(util, weights, pause_s))
+    low |= _long_idles(util, weights, pause_s)
+    starts, stops = stretches(low)
     seconds, done = running_total(weights), running_total(util * weights)
     lengths = seconds[stops] - seconds[starts]
     # The rows on each side hold the part of a dip that fell between two samples.
@@ -79,9 +80,8 @@ def find_rhythm(
     major = lengths >= 0.5 * _typical(lengths)
     period_s = _period(series.start[starts[major]], series.interval_s or 0.0)
     periodic = major & (period_s is not None)
-    long = (lengths >= pause_s) & ~periodic
-    between = weights.copy()
-    between[low | _long_idles(util, weights, pause_s)] = 0.0
+    long = (lengths >= max(pause_s, 3.5 * (series.interval_s or 0.0))) & ~periodic
+    between = np.where(low, 0.0, weights)
     return Rhythm(
         seconds=float(seconds[-1]),
         level_pct=level,

@@ -27,7 +27,7 @@ class Thresholds:
         300, "A running job's GPU may take this long to start", "Jobstats"
     )
     idle_s: float = _limit(120, "The shortest start-up, pause or idle tail that is mentioned")
-    slow_start_s: float = _limit(300, "A shorter start-up is never a problem")
+    slow_start_s: float = _limit(180, "A shorter start-up is never a problem")
     aim_pct: float = _limit(80, "The utilisation that a low one is priced against", "Sites' guides")
     low_util_pct: float = _limit(60, "Steady utilisation below this is a problem", "Sites' guides")
     memory_held_pct: float = _limit(

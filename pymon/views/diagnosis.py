@@ -24,8 +24,8 @@ def verdict_text(summary: Summary) -> str:
         return f"Cannot tell: {summary.doubt}."
     so_far = "" if summary.ended else " so far"
     if summary.verdict == "ok":
-        rest = "The notes below are minor." if summary.findings else "There is nothing to fix."
-        return f"The GPUs were well used{so_far}. {rest}"
+        notes = ", but see the notes" if summary.findings else ""
+        return f"Fine{so_far}: there is nothing to fix{notes}."
     problems = [finding for finding in summary.findings if finding.severity == "problem"]
     codes = words.listing([finding.code for finding in problems], 3)
     return f"{words.count(len(problems), 'problem')}{so_far}: {codes}."

@@ -46,9 +46,11 @@ def _input_starved(case: Case, shapes: list[Shape], bursty: list[Shape]) -> Find
         dips = worst.dips
         evidence = (
             f"{case.name(gpus)} averaged {mean}: bursts at {words.percent(worst.rhythm.level_pct)} "
-            f"between {words.count(dips.count, 'dip')} to {words.percent(dips.floor_pct)}, "
-            f"of about {words.duration(dips.length_s)} each."
+            f"between {words.count(dips.count, 'dip')} to {words.percent(dips.floor_pct)}"
         )
+        # A dip of a sample or two may have been much shorter than they are apart.
+        resolved = dips.length_s > 2.5 * (case.summary.quality.interval_s or 0.0)
+        evidence += f", of about {words.duration(dips.length_s)} each." if resolved else "."
     else:
         evidence = f"{case.name(gpus)} averaged {mean}, in bursts shorter than the interval."
     cause = why_waiting(case, gpus)
@@ -87,13 +89,18 @@ def _gpu_underfilled(case: Case, shapes: list[Shape]) -> Finding:
 def _recurring_stalls(case: Case, shapes: list[Shape]) -> Finding:
     gpus, worst = _gpus(shapes), max(shapes, key=lambda shape: shape.lost_s)
     dips = worst.dips
-    often = f"every {words.duration(dips.period_s)}" if dips.period_s else "at no fixed period"
+    if dips.period_s:
+        how = f"about {words.duration(dips.length_s)}, every {words.duration(dips.period_s)}"
+        how += f": {dips.count:,} times"
+    else:
+        longest_s = max(span.seconds for span in dips.spans)
+        how = f"{words.duration(dips.seconds)} in all, in {dips.count:,} dips with no fixed period"
+        how += f"; the longest was {words.duration(longest_s)}"
     return case.finding(
         "recurring_stalls",
         gpus,
         f"{case.name(gpus)} fell from {words.percent(worst.rhythm.level_pct)} to "
-        f"{words.percent(dips.floor_pct)} for about {words.duration(dips.length_s)}, {often}: "
-        f"{dips.count:,} times.",
+        f"{words.percent(dips.floor_pct)} for {how}.",
         "See what the program does at those times. If it checkpoints or validates, do so less "
         "often, or asynchronously. If an epoch begins, keep the loader's workers "
         "(persistent_workers).",

@@ -9,6 +9,7 @@ from pymon.analysis.model import Finding, Span
 from pymon.analysis.profile import Busy, Profile
 
 _TENSOR_IDLE_PCT = 5.0
+_MOST_TRIED = 64
 _APART_POWER, _APART_UTIL_PCT = 0.7, 25.0
 
 
@@ -73,13 +74,21 @@ def possible_hang(case: Case) -> Iterator[Finding]:
     spans = [span for _, hangs in hung for span in hangs.spans]
     near_end = case.summary.span.end - max(case.limits.hang_s, 3 * _interval_s(case))
     final = [span for span in spans if span.end >= near_end]
-    main = max(final or spans, key=lambda span: span.seconds)
-    middle = (main.start + main.end) / 2
-    waiting = [gpu for gpu, it in hung if any(s.start <= middle <= s.end for s in it.spans)]
+
+    def waiting_in(span: Span) -> list[Profile]:
+        middle = (span.start + span.end) / 2
+        return [gpu for gpu, it in hung if any(s.start <= middle <= s.end for s in it.spans)]
+
+    # Ranks reach a collective one by one. The shortest wait is the one that all of them share.
+    longest = max(final or spans, key=lambda span: span.seconds)
+    within = [it for it in spans if longest.start <= (it.start + it.end) / 2 <= longest.end]
+    within.sort(key=lambda span: -span.seconds)
+    main = max(within[:_MOST_TRIED], key=lambda span: (len(waiting_in(span)), -span.seconds))
+    waiting = waiting_in(main)
     levels = next(it for gpu, it in hung if gpu is waiting[0])
     against = [f"{levels.idle_w:.0f} W idle"] if levels.idle_w else []
     against += [f"{levels.working_w:.0f} W at work"] if levels.working_w else []
-    when = "for the last" if final else f"from {case.since_start(main.start)} in, for"
+    when = "for the last" if main in final else f"from {case.since_start(main.start)} in, for"
     evidence = (
         f"{when} {words.duration(main.seconds)}, {case.name(waiting)} showed 100% at a flat "
         f"{levels.power_w:.0f} W ({', '.join(against)})."

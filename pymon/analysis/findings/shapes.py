@@ -64,5 +64,5 @@ def _kind(dips: Dips, rhythm: Rhythm, limits: Thresholds, interval_s: float) -> 
         return BURSTS if dips.period_s < limits.stall_period_s or waits_mostly else STALLS
     if dips.count < 3 or (dips is rhythm.pauses and share > 0.5):
         return PAUSES
-    brief = dips.length_s <= max(_LONGEST_WAIT_FOR_A_BATCH_S, 2.1 * interval_s)
+    brief = dips.length_s <= max(_LONGEST_WAIT_FOR_A_BATCH_S, 3.5 * interval_s)
     return BURSTS if dips is rhythm.brief and (brief or share > 0.55) else STALLS

@@ -1,0 +1,115 @@
+"""What cannot be read is refused with its cause and the fix, and never with a traceback."""
+
+import contextlib
+import gzip
+import random
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import pymon
+from pymon.analysis.summarize import summarize
+from pymon.logs import text
+from pymon.views.document import to_json
+from pymon.views.text import to_text
+from tests.unit.logs import made_logs
+from tests.unit.logs.made_logs import HEADER, SAMPLES, csv, without_columns
+
+BODY = csv().partition("\n")[2]
+FIELDS = "timestamp,index,name,utilization.gpu,memory.used,memory.total,power.draw,temperature.gpu"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        ("", {}, "empty"),
+        (HEADER + "\n", {}, "no samples"),
+        ("Dear diary,\nnothing ran.\n", {}, "It is not nvidia-smi"),
+        (b"PK\3\4 and so on", {}, "save it as CSV"),
+        (BODY, {}, "--columns timestamp,_,_,utilization.gpu,memory.used,memory.total,power.draw,_"),
+        (BODY, {"columns": "utilization.gpu,memory.used"}, "2 columns, and its rows have 8"),
+        (BODY, {"columns": FIELDS.replace("memory.used", "power.limit")}, "holds '30000 MiB'"),
+        (BODY, {"columns": "a,b"}, "names nothing that pymon reads"),
+        ("utilization.gpu\n" + "90\n0\n" * 100, {}, "--gpus 2"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_the_fix(load, content, options, words):
+    with pytest.raises(pymon.PymonError) as caught:
+        load(content, **options)
+    assert words in str(caught.value)
+
+
+def test_the_flags_settle_it(summary):
+    assert summary(BODY, columns=FIELDS) == summary(csv())
+    rhythm = "utilization.gpu\n" + "90\n0\n" * 100
+    assert [gpu["util_mean_pct"] for gpu in summary(rhythm, gpus=2)["gpus"]] == [90, 0]
+    assert [gpu["util_mean_pct"] for gpu in summary(rhythm, gpus=1)["gpus"]] == [45]
+
+
+def test_without_times_there_are_means_and_a_word_on_the_flag(summary):
+    result = summary(without_columns(csv(), 0))
+    assert (result["verdict"], result["gpu_hours"]["total"]) == ("unknown", None)
+    assert result["gpus"][0]["util_mean_pct"] == pytest.approx(92, abs=1)
+    assert "--interval" in result["data_quality"]["notes"][0]
+
+
+def test_a_cut_gzip_file_gives_its_start(summary):
+    result = summary(gzip.compress(csv().encode())[:-400])
+    assert SAMPLES / 2 < result["gpus"][0]["samples"] < SAMPLES
+    assert any("cut short" in note for note in result["data_quality"]["notes"])
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(text.LARGEST_BYTES + 1)
+    with pytest.raises(pymon.LogError, match="more than 16 GiB"):
+        pymon.load(tmp_path / "huge")
+
+
+def test_an_endless_stream_of_something_else_is_refused():
+    with pytest.raises(pymon.LogError, match="GPU log"):
+        pymon.load("/dev/zero")
+
+
+def read_and_show(load, content, **options):
+    with contextlib.suppress(pymon.LogError):
+        result = summarize(load(content, **options))
+        assert "\x1b" not in to_text(result) + to_json(result)
+
+
+@settings(
+    derandomize=True,
+    max_examples=150,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(start=st.sampled_from(["", HEADER + "\n", "\x1f\x8b"]), rest=st.binary(max_size=300))
+def test_any_bytes_raise_only_the_readers_own_error(load, start, rest):
+    read_and_show(load, start.encode("latin-1") + rest)
+
+
+SEEDS = {
+    "csv": csv(samples=20),
+    "unnamed": without_columns(csv(4, samples=10), 1),
+    "untimed": without_columns(csv(4, samples=10), 0, 1),
+    "recipe": made_logs.commonest_recipe()[:4000],
+    "dmon": made_logs.dmon()[:3000],
+    "dcgmi": made_logs.dcgmi()[:1500],
+    "box": made_logs.box()[:4000],
+}
+PIECES = [*b'\n\r\0,;\t"|.-: 09e\xff\x1b#', *(b"N/A", b"9" * 25, b"1e308", b"nan", b"\xff\xfe")]
+
+
+@pytest.mark.parametrize("form", SEEDS)
+def test_a_damaged_log_raises_only_the_readers_own_error(load, form):
+    chance = random.Random(form)
+    for _ in range(60):
+        data = bytearray(SEEDS[form].encode())
+        for _ in range(chance.choice([1, 3, 10, 100])):
+            at, piece = chance.randrange(len(data) + 1), chance.choice(PIECES)
+            data[at : at + chance.choice([0, 1, 1, 30, 500])] = (
+                piece if isinstance(piece, bytes) else bytes([piece])
+            )
+        options = chance.choice([{}, {}, {"interval_s": 9}, {"gpus": 3}, {"columns": FIELDS}])
+        read_and_show(load, bytes(data), **options)
