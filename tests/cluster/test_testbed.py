@@ -67,10 +67,8 @@ def test_settings_change_and_change_back(cluster):
         return cluster.run(["srun", "--gres=gpu:1", "sh", "-c", PRINT_ALLOWED_DEVICES]).stdout
 
     def has_extern_step():
-        return (
-            "extern"
-            in cluster.run("srun find /sys/fs/cgroup -name step_extern", check=False).stdout
-        )
+        find = 'find /sys/fs/cgroup -path "*/job_$SLURM_JOB_ID/step_extern"'
+        return "extern" in cluster.run(["srun", "sh", "-c", find], check=False).stdout
 
     with cluster.configured(slurm={"PrologFlags": ""}, cgroup={"ConstrainDevices": "no"}):
         assert len(allowed_devices().split()) == 4

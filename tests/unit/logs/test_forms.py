@@ -58,7 +58,7 @@ SAME = {
     "upper case": CLEAN.upper(),
     "blank lines": inserted("\n,,,,,,,\n"),
     "repeated header": inserted(LINES[0], every=9),
-    "extra and duplicate columns": re.sub(r"(?m), ([^,]+)$", r", \1, \1, x", CLEAN),
+    "extra and duplicate columns": re.sub(r"(?m), ([^,\n]+)$", r", \1, \1, x", CLEAN),
     "nul padding": CLEAN + "\0" * 5000,
     "nuls between lines": inserted("\0" * 300),
     "a script's names": f"ts,gpu,model,gpu_util,mem_used_mb,mem_total_mb,power_W,temp_C\n{BARE}",

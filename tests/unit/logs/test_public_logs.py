@@ -23,7 +23,7 @@ def test_a_real_log(case):
     result = to_document(summarize(pymon.load(FOLDER / case["file"], log=options)))
     for gpu, expected in zip(result["gpus"], case["gpus"], strict=True):
         for key, value in expected.items():
-            assert gpu[key] == pytest.approx(value, **TOLERANCES.get(key, {})), key
+            assert gpu[key] == (value and pytest.approx(value, **TOLERANCES.get(key, {}))), key
     codes = {finding["code"] for finding in result["findings"]}
     assert result["verdict"] == case.get("verdict", result["verdict"])
     assert "finds_one_of" not in case or codes & set(case["finds_one_of"])
