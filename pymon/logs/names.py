@@ -168,6 +168,7 @@ def meaning(name: str) -> Field | None:
     if known := DCGM.get(name.strip().lower()):
         return known
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=GPU)(?=[A-Z][a-z])", " ", name).lower()
+    spaced = re.sub(r"\b([kmg]i) b\b|\b([mg]) hz\b", lambda it: it[0].replace(" ", ""), spaced)
     spaced = re.sub(r"\b(gpu|mem|memory)(?=util|used|total|temp|mem|id\b)", r"\1 ", spaced)
     tokens = re.findall(r"[a-z]+|[0-9]+|%", spaced)
     names_gpu = "gpu" in tokens

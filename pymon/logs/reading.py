@@ -93,6 +93,12 @@ def _read(
         number += len(lines)
     if rows.count == 0 or (rows.first_bad_cell and options.columns and rows.skipped > rows.count):
         raise LogError(_why_no_rows(rows, layout, opening[-1], options))
+    if layout and not layout.has("util_pct") and layout.known < len(layout.fields):
+        unread = [name for name, it in zip(layout.names, layout.fields, strict=True) if not it]
+        source.notes.append(
+            f"No column is known as utilisation. If one of these is, say so with --columns: "
+            f"{', '.join(unread)[:200]}"
+        )
     return assemble(rows, options, path, source.notes)
 
 

@@ -10,6 +10,7 @@ from pymon.views.page import Page
 
 _LONGEST_NAME = 120
 _MOST_ATTEMPTS = 4
+_NO_LIMIT_S = 365 * 86400  # What Slurm gives a job in a partition without one
 
 
 def write_identity(page: Page, summary: Summary) -> None:
@@ -44,7 +45,8 @@ def _state(summary: Summary, job: Job) -> str:
         elapsed = summary.attempts[-1].span.seconds
     if elapsed is None:
         return state
-    limit = f" of {words.duration(job.time_limit_s)}" if job.time_limit_s else ""
+    limited = job.time_limit_s and job.time_limit_s < _NO_LIMIT_S
+    limit = f" of {words.duration(job.time_limit_s or 0)}" if limited else ""
     return f"{state} {'after' if summary.ended else 'for'} {words.duration(elapsed)}{limit}"
 
 

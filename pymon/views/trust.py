@@ -77,4 +77,4 @@ def _events(events: Sequence[Event]) -> Iterator[str]:
         times = sum(event.count for event in group)
         text += f", {times:,} times" if times > len(set(places)) and times > 1 else ""
         message = (group[0].message or "")[:_LONGEST_MESSAGE]
-        yield f"{text}: {message}" if message else f"{text}."
+        yield f"{text}: {message}" if message and xid is None else f"{text}."

@@ -151,7 +151,6 @@ def test_suspended_time_is_not_shown_as_work(cluster):
 
 
 def check_two_attempts(cluster, job):
-    cluster.run(f"scontrol update job={job} StartTime=now", user="root", check=False)
     assert cluster.state(job) == "COMPLETED"
     assert set(table(cluster, job, "gpu").attempt) == {0, 1}
     assert summary(cluster, job)["job"]["attempts"] == 2

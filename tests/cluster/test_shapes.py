@@ -1,5 +1,7 @@
 """Jobs and sites of unusual shape."""
 
+import os
+
 import pytest
 
 from tests.cluster.recordings import (
@@ -145,6 +147,17 @@ def test_a_mig_slice_is_recorded_without_its_neighbour(cluster):
     assert gpu["util_mean_pct"] is None
     assert "MIG" in summary_text(cluster, sliced)
     assert len({it["mig_parent_uuid"] for it in summary(cluster, whole)["gpus"]}) == 1
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(os.environ.get("SLURM", "22.05") == "22.05", reason="22.05 has no RunInJob")
+def test_a_site_that_runs_its_prolog_in_the_job(cluster):
+    with cluster.configured(slurm={"PrologFlags": "Contain,RunInJob"}):
+        script = f"{AWAIT_SAMPLER} srun gpu-load --util 70 --seconds 4"
+        job = cluster.submit(script, FAST, "-N2", GPU)
+        assert cluster.state(job) == "COMPLETED"
+        assert peaks(summary(cluster, job)) == [70, 70]
+        assert leftovers(cluster) == []
 
 
 @pytest.mark.extended

@@ -119,4 +119,4 @@ def _describe(case: Case, event: Event) -> str:
         "gpu_lost": "a lost connection to the driver",
         "gpu_skipped": "a driver call that hung or crashed",
     }[event.kind]
-    return f"{what} {case.since_start(event.span.start)} in" if event.span else what
+    return f"{what} after {case.since_start(event.span.start)}" if event.span else what
