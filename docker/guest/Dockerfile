@@ -11,4 +11,4 @@ COPY init /guest-init
 FROM guest
 COPY --from=guest / /guest
 RUN mkdir /out && cp /boot/vmlinuz-* /out/kernel && cp /boot/initrd.img-* /out/initrd \
- && mkfs.ext4 -q -d /guest /out/root.img 1600M && rm -rf /guest
+ && mkfs.ext4 -q -d /guest /out/root.img 1600M

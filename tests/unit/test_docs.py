@@ -1,10 +1,12 @@
 """The manual keeps up with the product."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
+from pymon.analysis.rules import CODES, Thresholds
 from pymon.schema import EVENT_KINDS, TABLES
 
 ROOT = Path(__file__).parents[2]
@@ -37,3 +39,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_every_finding_and_threshold_is_explained():
+    page = (ROOT / "docs/findings.md").read_text()
+    assert [code for code in CODES if f"`{code}`" not in page] == []
+    for it in fields(Thresholds):
+        assert f"| `{it.name}` | {it.default:g} | {it.metadata['meaning']} |" in page
