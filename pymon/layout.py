@@ -9,6 +9,7 @@ IMPORTED = "imported.json"  # Marks a folder that was made from logs
 ENDED = "ended"
 JOURNAL_SUFFIX = ".log"
 POINTER_SUFFIX = ".path"
+SHARED_STREAM = 0  # In place of a start time: the stream that the job's own processes write
 NO_CLUSTER = "local"
 
 _STREAM = re.compile(r"(.+)\.([0-9]+)\.([0-9]+)")

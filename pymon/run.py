@@ -88,6 +88,16 @@ class Run:
         """What the driver and the monitor reported."""
         return self._whole("events")
 
+    @cached_property
+    def metrics(self) -> pa.Table:
+        """What `pymon.log` and `pymon tee` recorded."""
+        return self._whole("metrics")
+
+    @cached_property
+    def marks(self) -> pa.Table:
+        """What `pymon.mark` and `pymon mark` recorded."""
+        return self._whole("marks")
+
     @property
     def quality(self) -> Quality:
         """Ask after reading the tables: damage deep inside a file shows only when it is read."""

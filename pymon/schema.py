@@ -79,7 +79,22 @@ EVENTS = (
     Column("message", TEXT, "", "The event in words"),
 )
 
-TABLES = {"gpu": GPU, "host": HOST, "processes": PROCESSES, "events": EVENTS}
+_RANK = Column(
+    "rank", INTEGER, "", "`RANK`, `OMPI_COMM_WORLD_RANK` or `SLURM_PROCID` of the process"
+)
+
+METRICS = (
+    *_WHEN_AND_WHERE,
+    _RANK,
+    Column("step", INTEGER, "", "The step, if one was given"),
+    Column("name", TEXT, "", "The metric's name; null where only a step was given"),
+    Column("value", REAL, "", "Its value; null for NaN and infinity"),
+)
+
+MARKS = (*_WHEN_AND_WHERE, _RANK, Column("text", TEXT, "", "The label"))
+
+SAMPLED_TABLES = {"gpu": GPU, "host": HOST, "processes": PROCESSES, "events": EVENTS}
+TABLES = {**SAMPLED_TABLES, "metrics": METRICS, "marks": MARKS}
 
 EVENT_KINDS = {
     "xid": "The driver reported an Xid error; `code` is its number",

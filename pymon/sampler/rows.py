@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pymon.schema import FORMAT_VERSION, TABLES
+from pymon.schema import FORMAT_VERSION, SAMPLED_TABLES, TABLES
 
 Row = dict[str, Any]
 
@@ -22,11 +22,11 @@ def escape(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
 
 
-def header(node: str, attempt: int) -> str:
+def header(node: str, attempt: int, tables: tuple[str, ...] = (*SAMPLED_TABLES,)) -> str:
     lines = [f"#pymon-journal\t{FORMAT_VERSION}\t{escape(node)}\t{attempt}"]
-    for table, names in _CELLS.items():
+    for table in tables:
         when = ["time", "partial"] if table in _CAN_BE_PARTIAL else ["time"]
-        lines.append("\t".join([f"#{table}", *when, *names]))
+        lines.append("\t".join([f"#{table}", *when, *_CELLS[table]]))
     return "\n".join(lines) + "\n"
 
 

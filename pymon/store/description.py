@@ -99,7 +99,7 @@ def describe(folder: Path) -> Description:
         (name[1], int(name[2])): read(folder / layout.ENDED / name[0]) for name in marked if name
     }
     described = streams_named_in(folder, layout.NODES, ".json")
-    streams = described or list_streams(folder)
+    streams = described or [it for it in list_streams(folder) if not it.is_shared]
     streams.sort(key=lambda it: (natural_order(it.node), it.attempt, it.start_ms))
     nodes = tuple(
         _node(

@@ -62,8 +62,7 @@ class _Writer:
         self._streams: Counter[str] = Counter()
         self._gpus: set[tuple[str, object]] = set()
         self.result = Imported()
-        for name in (*TABLES, layout.NODES):
-            make_subfolder(str(folder / name))
+        make_subfolder(str(folder / layout.NODES))
 
     def add(self, run: Run) -> None:
         name = run.path.name if run.path else "stdin"
@@ -79,7 +78,8 @@ class _Writer:
             write_json(str(self._folder / layout.NODES / f"{stream}.json"), content)
             for table in TABLES:
                 parts = [rows for it, rows in run.scan(table) if (it or "") == about.node]
-                self._write(table, stream, node, parts)
+                if parts:
+                    self._write(table, stream, node, parts)
         result, quality = self.result, run.quality
         result.logs.append(name)
         result.gpus = len(self._gpus)
@@ -100,6 +100,7 @@ class _Writer:
         return next(it for it in (stem, *numbered) if it not in taken)
 
     def _write(self, table: str, stream: str, node: str, parts: list[pa.Table]) -> None:
+        make_subfolder(str(self._folder / table))
         with files.create(self._folder / table / f"{stream}.parquet") as file:
             writer = Writer(file, table)
             for rows in parts:

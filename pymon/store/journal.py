@@ -36,10 +36,10 @@ _CELLS = {
 class Journal:
     """One pass over a journal. The attributes are complete once `rows` is exhausted."""
 
-    def __init__(self, stream: Stream, file: BinaryIO) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._file = file
         self._headers: dict[str, list[str]] = {}
+        self._in_force: dict[str, bytes] = {}
         self._partial: dict[str, pa.Table] = {}
         self.node = stream.node
         self.skipped: Counter[str] = Counter()  # By table, or NO_TABLE
@@ -49,33 +49,47 @@ class Journal:
 
     @property
     def lacks_headers(self) -> bool:
-        return self.skipped[NO_TABLE] > 1 and not {"gpu", "host"} <= self._headers.keys()
+        expected = {"metrics"} if self._stream.is_shared else {"gpu", "host"}
+        return self.skipped[NO_TABLE] > 1 and not expected <= self._headers.keys()
 
-    def rows(self, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
-        for block in self._blocks():
-            has_headers = block.startswith(b"#") or b"\n#" in block
-            for place, piece in enumerate(_HEADER.split(block) if has_headers else [block]):
-                if place % 2:
-                    self._read_header(piece)
-                elif piece:
-                    yield from self._read_lines(piece, tables)
+    def rows(self, file: BinaryIO, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
+        for block in self._blocks(file):
+            yield from self.whole_rows(block, tables)
+        yield from self.partial_rows()
+
+    def whole_rows(self, block: bytes, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
+        """Of the next whole lines."""
+        # A power cut leaves NULs where text was not synced. A whole line may follow them.
+        block = _UP_TO_NUL.sub(b"?\n", block) if b"\0" in block else block
+        has_headers = block.startswith(b"#") or b"\n#" in block
+        lines: list[bytes] = []
+        for place, piece in enumerate(_HEADER.split(block) if has_headers else [block]):
+            if not place % 2:
+                lines.append(piece)
+            elif piece not in self._in_force.values():  # Each of many writers repeats them.
+                yield from self._read_lines(b"".join(lines), tables)
+                lines.clear()
+                self._read_header(piece)
+        yield from self._read_lines(b"".join(lines), tables)
+
+    def partial_rows(self) -> Iterator[tuple[str, pa.Table]]:
+        """Those that no later row has replaced. Ask at the journal's end."""
         for table, rows in self._partial.items():
             # A sampler that hung can write its last row after its successor has covered that time.
             overtaken_ms = self._stream.successor_ms or _LATEST_TIME_MS
             if pc.max(rows["time"]).as_py() <= overtaken_ms:
                 yield table, self._complete(rows, table)
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
         rest = b""
-        while data := self._file.read(BLOCK_BYTES):
+        while data := file.read(BLOCK_BYTES):
             self.bytes_read += len(data)
             data = rest + data
             end = data.rfind(b"\n") + 1
             block, rest = data[:end], data[end:]
             if len(rest) > LONGEST_LINE:
                 rest = b"\0" + rest[-LONGEST_LINE:]
-            # A power cut leaves NULs where text was not synced. A whole line may follow them.
-            yield _UP_TO_NUL.sub(b"?\n", block) if b"\0" in block else block
+            yield block
         self.cut_short = bool(rest)
 
     def _read_header(self, line: bytes) -> None:
@@ -84,8 +98,9 @@ class Journal:
             check_version(int(cells[0]), Path(self._stream.journal))
             if len(cells) == 3 and cells[1]:
                 self.node = cells[1]
+            self._in_force[name] = line
         elif "time" in cells and len(set(cells)) == len(cells) and _are_names(name, *cells):
-            self._headers[name] = cells
+            self._headers[name], self._in_force[name] = cells, line
             if name in schema.TABLES:
                 self.unknown.update(f"{name}.{cell}" for cell in cells if cell not in _types(name))
             else:
@@ -94,6 +109,8 @@ class Journal:
             self.skipped[NO_TABLE] += 1
 
     def _read_lines(self, text: bytes, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
+        if not text:
+            return
         lines = _split_lines(text)
         unclaimed = len(lines) - pc.sum(pc.starts_with(lines, "\n")).as_py()
         for table, header in self._headers.items():

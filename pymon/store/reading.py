@@ -113,8 +113,8 @@ class _Folder:
         from pymon.store.journal import NO_TABLE, Journal
 
         with path.open("rb") as file:
-            journal = Journal(stream, file)
-            parts = [rows.select(columns) for _, rows in journal.rows([table])]
+            journal = Journal(stream)
+            parts = [rows.select(columns) for _, rows in journal.rows(file, [table])]
         if path == stream.arriving:
             self._arriving.add(journal.node)
         # A live journal's last line may be on its way.

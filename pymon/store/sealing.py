@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from pymon import layout
 from pymon.errors import PymonError
@@ -67,12 +68,12 @@ def _seal(stream: Stream) -> None:
     prefix = f".{stream.journal.name}.{os.urandom(6).hex()}"
     drafts = {table: stream.journal.with_name(f"{prefix}.{table}{_DRAFT}") for table in TABLES}
     try:
-        size, complete = _write_drafts(stream, drafts)
+        size, complete, written = _write_drafts(stream, drafts)
         if stream.journal.stat().st_size != size:
             raise PymonError(f"{stream.journal} is still being written. Try again in a moment.")
-        for table, draft in drafts.items():
+        for table in written:
             make_subfolder(str(stream.folder / table))
-            draft.replace(stream.parquet(table))
+            drafts[table].replace(stream.parquet(table))
             files.sync_folder(stream.folder / table)
         files.sync_folder(stream.folder)
         if complete:
@@ -85,25 +86,33 @@ def _seal(stream: Stream) -> None:
                 draft.unlink()
 
 
-def _write_drafts(stream: Stream, drafts: dict[str, Path]) -> tuple[int, bool]:
-    """The journal's size, and whether the drafts hold all that it has to say."""
+def _write_drafts(stream: Stream, drafts: dict[str, Path]) -> tuple[int, bool, list[str]]:
+    """The journal's size, whether the drafts hold all that it has to say, and their tables."""
     from pymon.store.journal import NO_TABLE, Journal
     from pymon.store.parquet import Writer
 
     with ExitStack() as stack:
-        journal = Journal(stream, stack.enter_context(stream.journal.open("rb")))
-        outputs = {table: stack.enter_context(files.create(path)) for table, path in drafts.items()}
-        writers = {
-            table: stack.enter_context(closing(Writer(output, table)))
-            for table, output in outputs.items()
-        }
-        for table, rows in journal.rows(TABLES):
-            writers[table].add(rows)
+        outputs: dict[str, BinaryIO] = {}
+        writers: dict[str, Writer] = {}
+
+        def writer_of(table: str) -> Writer:
+            if table not in writers:
+                outputs[table] = stack.enter_context(files.create(drafts[table]))
+                writers[table] = stack.enter_context(closing(Writer(outputs[table], table)))
+            return writers[table]
+
+        journal = Journal(stream)
+        # Readers count on these two. Any other table has a file only if there is something in it.
+        for table in () if stream.is_shared else ("gpu", "host"):
+            writer_of(table)
+        for table, rows in journal.rows(stack.enter_context(stream.journal.open("rb")), TABLES):
+            writer_of(table).add(rows)
         journal.skipped["gpu"] += journal.skipped[NO_TABLE] + journal.cut_short
-        for table, writer in writers.items():
-            writer.finish(journal.node, journal.skipped[table])
-            files.sync(outputs[table])
-    return journal.bytes_read, not journal.unknown and not journal.lacks_headers
+        for table in TABLES:
+            if table in writers or journal.skipped[table]:
+                writer_of(table).finish(journal.node, journal.skipped[table])
+                files.sync(outputs[table])
+    return journal.bytes_read, not journal.unknown and not journal.lacks_headers, list(writers)
 
 
 def _remove_leftovers(folder: Path) -> None:

@@ -25,6 +25,10 @@ class Stream(NamedTuple):
     successor_ms: int | None = None  # When the next sampler of this node and attempt started
 
     @property
+    def is_shared(self) -> bool:
+        return self.start_ms == layout.SHARED_STREAM
+
+    @property
     def journal(self) -> Path:
         return self.folder / layout.JOURNALS / (self.name + layout.JOURNAL_SUFFIX)
 

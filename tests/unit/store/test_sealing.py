@@ -19,7 +19,7 @@ from pymon import store
 from pymon.store import parquet, sealing
 from tests.unit.store.made_recordings import T0, tick, ticks
 
-SEALED = [f"{table}/c1.0.{T0}.parquet" for table in ("events", "gpu", "host", "processes")]
+SEALED = [f"{table}/c1.0.{T0}.parquet" for table in ("gpu", "host")]
 
 KILLED_AT_STEP = """
 import os, sys, pymon.store

@@ -1,0 +1,74 @@
+"""`pymon export`."""
+
+import click
+
+from pymon import layout
+from pymon.cli.loading import load_runs, log_options, site_rules
+from pymon.cli.options import job_argument, location_options, not_empty
+from pymon.cli.output import STDOUT, kind_of, writing
+from pymon.errors import UsageError
+from pymon.logs.options import LogOptions
+from pymon.schema import TABLES
+from pymon.views.safe_text import printable
+
+
+@click.command("export")
+@job_argument
+@click.option(
+    "--to", type=click.Choice(["csv", "parquet", "wandb"]), help="By default, as -o ends."
+)
+@click.option(
+    "--table", type=click.Choice(list(TABLES)), help="For csv and parquet.  [default: gpu]"
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(readable=False),
+    callback=not_empty,
+    help="[default: standard output for csv, pymon-JOB-TABLE.parquet for parquet]",
+)
+@click.option("--project", metavar="NAME", help="For wandb.  [default: WANDB_PROJECT, or pymon]")
+@click.option("--offline", is_flag=True, help="For wandb: write a run to `wandb sync` later.")
+@location_options
+@log_options
+def command(
+    job: str | None,
+    to: str | None,
+    table: str | None,
+    output: str | None,
+    project: str | None,
+    offline: bool,
+    cluster: str | None,
+    root: str | None,
+    log: LogOptions,
+) -> None:
+    """Write a job's rows as one CSV or Parquet file, or send them to Weights & Biases."""
+    to = to or kind_of(output or STDOUT, ("csv", "parquet"))
+    if (table or output) if to == "wandb" else (project or offline):
+        raise UsageError(
+            "--table and -o are for csv and parquet; --project and --offline for wandb."
+        )
+    if to == "wandb":
+        from pymon.analysis.summarize import summarize
+        from pymon.exporters.weights_and_biases import export, import_wandb
+
+        import_wandb()
+        for run in load_runs(job, cluster, root, log):
+            click.echo(printable(export(run, summarize(run, site_rules()), project, offline)))
+        return
+    from pymon.exporters.tables import rows_of, write_csv, write_parquet
+
+    runs, table = load_runs(job, cluster, root, log), table or "gpu"
+    first = runs[0]
+    name = job if len(runs) > 1 and job else first.job.id if first.job else None
+    name = name or (first.path.stem if first.path else "stdin")
+    output = output or (
+        STDOUT if to == "csv" else f"pymon-{layout.safe_name(name)}-{table}.parquet"
+    )
+    with writing(output, (run.path for run in runs)) as file:
+        (write_csv if to == "csv" else write_parquet)(rows_of(runs, table), file)
+    for run in runs:
+        if run.quality.skipped_lines or run.quality.damaged_files:
+            click.echo("pymon: some data could not be read. `pymon summary` says which.", err=True)
+            break

@@ -1,0 +1,46 @@
+"""`pymon plot`."""
+
+import click
+
+from pymon import layout
+from pymon.cli.loading import load_runs, log_options, site_rules
+from pymon.cli.options import job_argument, location_options, not_empty
+from pymon.cli.output import kind_of, writing
+from pymon.logs.options import LogOptions
+
+_HTML_POINTS = 2400
+
+
+@click.command("plot")
+@job_argument
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(readable=False),
+    callback=not_empty,
+    help="An .html, .png, .svg or .pdf file.  [default: pymon-JOB.html]",
+)
+@location_options
+@log_options
+def command(
+    job: str | None, output: str | None, cluster: str | None, root: str | None, log: LogOptions
+) -> None:
+    """Write a job's report: one interactive page that works offline, or a figure."""
+    kind = kind_of(output, ("html", "png", "svg", "pdf")) if output else "html"
+    runs = load_runs(job, cluster, root, log)
+
+    from pymon.analysis.summarize import summarize_all
+    from pymon.views.report.pages import run_page
+    from pymon.views.report.panels import describe_run
+
+    summary = summarize_all(runs, site_rules())
+    if kind == "html":
+        content = run_page(summary, describe_run(runs, summary, _HTML_POINTS)).encode()
+    else:
+        from pymon.views.report.image import POINTS, to_image
+
+        content = to_image(describe_run(runs, summary, POINTS), summary, kind)
+    output = output or f"pymon-{layout.safe_name(summary.label)}.html"
+    with writing(output, (run.path for run in runs)) as file:
+        file.write(content)

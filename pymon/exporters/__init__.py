@@ -1,0 +1,1 @@
+"""Run → CSV, Parquet and Weights & Biases."""

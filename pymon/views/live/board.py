@@ -1,0 +1,80 @@
+"""The latest rows of a live job, and its diagnosis so far."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from pymon.analysis.figures import GPU_COLUMNS
+from pymon.analysis.host import HOST_COLUMNS
+from pymon.run import Run
+from pymon.store.following import Gathered
+from pymon.store.state import Recording
+
+Row = dict[str, Any]
+
+HISTORY = 120
+# A journal is synced about every 15 s, and until then other hosts may not see its rows.
+_LAG_S = 20.0
+
+
+def plain_rows(rows: pa.Table) -> list[Row]:
+    """With `time` in Unix milliseconds."""
+    place = rows.column_names.index("time")
+    listed: list[Row] = rows.set_column(place, "time", rows["time"].cast(pa.int64())).to_pylist()
+    return listed
+
+
+@dataclass
+class NodeBoard:
+    gpus: dict[object, deque[Row]] = field(default_factory=dict)
+    host: Row | None = None
+    processes: list[Row] = field(default_factory=list)
+
+
+class Board:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.nodes: dict[str | None, NodeBoard] = {}
+        self.metrics: dict[str, float | None] = {}
+        self.mark: str | None = None
+        self._gathered = Gathered({"gpu": GPU_COLUMNS, "host": HOST_COLUMNS})
+
+    def add(self, table: str, node: str | None, rows: pa.Table) -> None:
+        if table != "processes":
+            self._gathered.add(table, node, rows)
+        latest = plain_rows(rows[-(16 * HISTORY if table == "gpu" else 200) :])
+        if table in ("metrics", "marks"):
+            for row in latest:
+                self.mark = row.get("text", self.mark)
+                self.metrics |= {"step": row["step"]} if row.get("step") is not None else {}
+                self.metrics |= {row["name"]: row["value"]} if row.get("name") else {}
+            return
+        own = self.nodes.setdefault(node, NodeBoard())
+        if table == "gpu":
+            for row in latest:
+                key = (row["gpu_index"], row["gpu_uuid"])
+                own.gpus.setdefault(key, deque(maxlen=HISTORY)).append(row)
+        elif table == "host":
+            own.host = latest[-1]
+        elif table == "processes":
+            own.processes = [row for row in latest if row["time"] == latest[-1]["time"]]
+
+    def run(self) -> Run:
+        it = self.recording
+        return Run(self._gathered, job=it.job, nodes=it.nodes, path=it.path, ended=it.ended)
+
+    def live_nodes(self) -> list[str | None]:
+        """Of the latest attempt, whether or not they have recorded anything."""
+        return [*self.recording.job.nodes] or list(self.nodes)
+
+    def quiet_s(self, node: str | None, now: float) -> float | None:
+        """For how long a running job's node has given no row, if that is too long."""
+        job = self.recording.job
+        if self.recording.ended or job.state in ("PENDING", "COMPLETING"):
+            return None
+        started = job.start_time.timestamp() if job.start_time else 0.0
+        since = max(self._gathered.newest_s(node) or 0.0, started) or now
+        interval_s = max((it.interval_s or 0.0 for it in self.recording.nodes), default=0.0)
+        return now - since if now - since > 2 * interval_s + _LAG_S else None

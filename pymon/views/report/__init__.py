@@ -1,0 +1,1 @@
+"""Plots. `panels` describes them once; `html` and `image` draw that description."""

@@ -1,0 +1,181 @@
+"""A figure as PNG, SVG or PDF, the width of a page."""
+
+import io
+import textwrap
+import warnings
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import MaxNLocator
+
+from pymon.analysis.model import Summary
+from pymon.views import diagnosis
+from pymon.views.identity import write_identity
+from pymon.views.report import model
+from pymon.views.report.model import Figure, Heat, Panel, Shade
+from pymon.views.report.pages import lines_of
+from pymon.views.safe_text import printable
+
+POINTS = 350
+_WIDTH_IN, _PANEL_IN, _TITLE_IN, _LEFT_IN, _RIGHT_IN = 7.5, 0.78, 0.27, 0.85, 0.65
+_STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eeeeee",
+    "pdf.fonttype": 42,
+}
+
+
+def to_image(figure: Figure, summary: Summary, kind: str) -> bytes:
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        output = io.BytesIO()
+        _draw(figure, summary).savefig(output, format=kind, dpi=200)
+    return output.getvalue()
+
+
+def _draw(figure: Figure, summary: Summary) -> Canvas:
+    title, *details = lines_of(lambda it: write_identity(it, summary))
+    said = ["; ".join(details), diagnosis.hours_text(summary), diagnosis.verdict_text(summary)]
+    heading = [line for text in said if text for line in textwrap.wrap(text, 115)]
+    named = {it.label: it.colour for panel in figure.panels for it in panel.lines if it.label}
+    legend_in = 0.17 * -(-len(named) // 6) if len(named) > 1 else 0.0
+    top_in = 0.42 + 0.15 * len(heading) + legend_in + (0.3 if figure.shades else 0.0)
+    heights = [
+        min(max(0.13 * len(it.heat.labels), 0.18), 1.4) if it.heat else _PANEL_IN
+        for it in figure.panels
+    ]
+    whole_in = top_in + sum(heights) + _TITLE_IN * len(heights) + 0.45
+    canvas = Canvas(figsize=(_WIDTH_IN, whole_in))
+    left = _LEFT_IN / _WIDTH_IN
+    shown = textwrap.shorten(title, 75, placeholder="...") if " " in title[60:] else title[:75]
+    canvas.text(left, 1 - 0.12 / whole_in, shown, va="top", size=11, weight="bold")
+    canvas.text(left, 1 - 0.34 / whole_in, "\n".join(heading), va="top", linespacing=1.35)
+
+    axis_title, unit_s = figure.axis
+    above_in, axes = top_in, []
+    for panel, height_in in zip(figure.panels, heights, strict=True):
+        above_in += _TITLE_IN + height_in
+        width = 1 - (_LEFT_IN + _RIGHT_IN) / _WIDTH_IN
+        own = canvas.add_axes((left, 1 - above_in / whole_in, width, height_in / whole_in))
+        label = printable(panel.title)[:80] + (f" ({panel.unit})" if panel.unit else "")
+        own.set_title(label, loc="left", size=8, weight="bold", pad=3)
+        if panel.heat:
+            _draw_heat(own, panel, panel.heat, figure.seconds / unit_s)
+        else:
+            _draw_lines(own, panel, unit_s)
+        for shade in figure.shades:
+            _draw_shade(own, shade, unit_s)
+        own.set_xlim(0, figure.seconds / unit_s)
+        own.tick_params(length=2, labelbottom=panel is figure.panels[-1])
+        axes.append(own)
+    if axes:
+        axes[-1].set_xlabel(axis_title)
+        _label_shades(axes[0], figure, unit_s)
+    if legend_in:
+        handles = [axes[0].plot([], [], color=_colour(it))[0] for it in named.values()]
+        place = (left - 0.01, 1 - (0.34 + 0.15 * len(heading)) / whole_in)
+        labels = [printable(it)[:18].lstrip("_") for it in named]
+        canvas.legend(
+            handles,
+            labels,
+            loc="upper left",
+            bbox_to_anchor=place,
+            ncols=6,
+            frameon=False,
+            handlelength=1.2,
+            columnspacing=1.2,
+            labelspacing=0.2,
+        )
+    return canvas
+
+
+def _colour(number: int) -> str:
+    return model.COLOURS[number % len(model.COLOURS)]
+
+
+def _draw_lines(axes: Axes, panel: Panel, unit_s: float) -> None:
+    for line in panel.lines:
+        x, colour = line.x / unit_s, _colour(line.colour)
+        if line.low is not None and line.high is not None:
+            alpha = 0.1 if len(panel.lines) > 2 else 0.22
+            axes.fill_between(x, line.low, line.high, color=colour, alpha=alpha, linewidth=0.3)
+        axes.plot(x, line.mean, color=colour, linewidth=0.9)
+        known = np.pad(~np.isnan(line.mean), 1)
+        alone = known[1:-1] & ~known[:-2] & ~known[2:]
+        axes.plot(x[alone], line.mean[alone], ".", color=colour, markersize=3)
+    if panel.limit:
+        name, level = panel.limit
+        axes.axhline(level, color="#777777", linewidth=0.7, linestyle="--")
+        beside = axes.get_yaxis_transform()
+        axes.text(1.005, level, name, transform=beside, va="center", size=7, color="#777777")
+    axes.grid(True)
+    axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 2.5, 5, 10]))
+    if panel.top:
+        axes.set_ylim(-0.03 * panel.top, 1.05 * panel.top)
+    elif panel.from_zero:
+        top = max(axes.dataLim.y1, panel.limit[1] if panel.limit else 0.0, 1e-9)
+        axes.set_ylim(-0.03 * top, 1.08 * top)
+
+
+def _draw_heat(axes: Axes, panel: Panel, heat: Heat, end: float) -> None:
+    colours = LinearSegmentedColormap.from_list("heat", model.HEAT)
+    top = panel.top or (panel.limit[1] if panel.limit else None)
+    rows = len(heat.labels)
+    drawn = axes.imshow(
+        heat.cells,
+        cmap=colours.with_extremes(bad=model.UNOBSERVED),
+        vmin=0 if top else None,
+        vmax=top,
+        aspect="auto",
+        interpolation="nearest",
+        extent=(0, end, rows - 0.5, -0.5),
+    )
+    ticks = range(0, rows, -(-rows // 8))
+    axes.set_yticks(ticks, [printable(heat.labels[row])[-15:] for row in ticks], size=6)
+    if rows > 3:
+        bar = axes.figure.colorbar(drawn, cax=axes.inset_axes((1.01, 0, 0.012, 1)))
+        bar.ax.tick_params(length=2, labelsize=7)
+
+
+def _draw_shade(axes: Axes, shade: Shade, unit_s: float) -> None:
+    colour = model.SHADES.get(shade.kind, "#333333")
+    if shade.end == shade.start or shade.kind == "attempt":
+        axes.axvline(shade.start / unit_s, color=colour, linewidth=0.6, linestyle=":")
+    if shade.end > shade.start:
+        alpha = 0.04 if shade.kind == "attempt" else 0.11
+        axes.axvspan(
+            shade.start / unit_s, shade.end / unit_s, color=colour, alpha=alpha, linewidth=0
+        )
+
+
+def _label_shades(axes: Axes, figure: Figure, unit_s: float) -> None:
+    """In two rows above the first panel, leaving out those that would collide."""
+    row_ends, labelled = [-np.inf, -np.inf], set()
+    for shade in sorted(figure.shades, key=lambda it: it.start):
+        text = printable(shade.label)[:24]
+        width = (len(text) + 2) * figure.seconds / 105
+        left = min(max(shade.start, 0.0), figure.seconds - 0.8 * width)
+        free = [row for row, end in enumerate(row_ends) if end <= left]
+        if free and (shade.kind == "mark" or text not in labelled):
+            labelled.add(text)
+            row_ends[free[0]] = left + width
+            axes.annotate(
+                text,
+                (left / unit_s, 1),
+                (0, 15 + 9 * free[0]),
+                xycoords=axes.get_xaxis_transform(),
+                textcoords="offset points",
+                color=model.SHADES.get(shade.kind, "#333333"),
+                size=7,
+            )

@@ -1,0 +1,242 @@
+"""Which panels a run's figure has, and what is in them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pymon.analysis.arrays import Floats, highest
+from pymon.analysis.model import GpuSummary, Summary
+from pymon.analysis.series import AXIS_COLUMNS, Series, gpu_series, whole_series
+from pymon.analysis.training import read_logged
+from pymon.analysis.words import gpu_label, natural
+from pymon.run import Run
+from pymon.views.report.model import Figure, Heat, Line, Panel
+from pymon.views.report.reduction import Buckets, curve, means_between
+from pymon.views.report.shades import shades_of
+
+MOST_LINES = 8
+MOST_METRICS = 12
+_MOST_CELLS = 90_000  # In one heat map
+_MOST_HEAT_ROWS = 600
+_REASONS = {"heat": 0x60, "power cap": 0x4, "brake": 0x88}
+
+
+class Kind(NamedTuple):
+    title: str
+    unit: str
+    columns: tuple[str, ...]  # Summed
+    scale: float = 1.0
+    limit: tuple[str, str] | None = None  # Its name, and its column
+    top: float | None = None
+    from_zero: bool = True
+
+    def values(self, series: Series) -> Floats | None:
+        known = [values for name in self.columns if (values := series[name]) is not None]
+        return sum(known[1:], known[0]) * self.scale if known else None
+
+    def panel(self) -> Panel:
+        return Panel(self.title, self.unit, top=self.top, from_zero=self.from_zero)
+
+
+GPU_KINDS = (
+    Kind("Utilisation", "%", ("util_pct",), top=100),
+    Kind("SM activity", "%", ("sm_active_pct",), top=100),
+    Kind("SM occupancy", "%", ("sm_occupancy_pct",), top=100),
+    Kind("GPU memory", "GiB", ("memory_used_mib",), 1 / 1024, ("capacity", "memory_total_mib")),
+    Kind("Power", "W", ("power_w",), limit=("limit", "power_limit_w")),
+    Kind("Temperature", "°C", ("temperature_c",), from_zero=False),
+    Kind("SM clock", "MHz", ("sm_clock_mhz",)),
+    Kind("PCIe, both ways", "MiB/s", ("pcie_tx_mib_s", "pcie_rx_mib_s")),
+    Kind("NVLink, both ways", "MiB/s", ("nvlink_tx_mib_s", "nvlink_rx_mib_s")),
+)
+HOST_KINDS = (
+    Kind("CPU", "CPUs busy", ("cpu_cores",)),
+    Kind("RAM", "GiB", ("ram_used_mib",), 1 / 1024),
+    Kind("Reading", "MiB/s", ("read_mib_s",)),
+    Kind("Writing", "MiB/s", ("write_mib_s",)),
+)
+
+
+class Source(NamedTuple):
+    label: str
+    series: Series
+    origin: float
+
+
+def describe_run(runs: Sequence[Run], summary: Summary, points: int) -> Figure:
+    """An array's tasks each start at 0. `points` is the most that a line may have."""
+    tasks = list(zip(runs, summary.tasks or (summary,), strict=True))
+    origins = [origin_of(task if summary.is_array else summary) for _, task in tasks]
+    ends = [task.span.end - at for (_, task), at in zip(tasks, origins, strict=True) if task.span]
+    seconds = max(ends, default=0.0) or float(max((gpu.samples for gpu in summary.gpus), default=1))
+    figure = Figure(max(seconds, 1e-3), [], timed=bool(ends))
+
+    def sources(of: Callable[[Run], Iterator[tuple[str, Series]]]) -> Iterator[Source]:
+        for (run, _), origin in zip(tasks, origins, strict=True):
+            prefix = f"{run.job.id} " if run.job and summary.tasks else ""
+            yield from (Source(prefix + label, series, origin) for label, series in of(run))
+
+    gpus = _Gatherer(GPU_KINDS, len(summary.gpus), figure.seconds, points)
+    throttling = []
+    for source in sources(gpus_of):
+        gpus.add(source)
+        throttling += _throttling(source, gpus.edges)
+    nodes = summary.host.nodes if summary.host else ()
+    hosts = _Gatherer(HOST_KINDS, len(nodes), figure.seconds, points)
+    for source in sources(hosts_of):
+        hosts.add(source)
+    for panel, name, scale in zip(
+        hosts.panels, ("cpus_requested", "ram_requested_mib"), (1, 1 / 1024), strict=False
+    ):
+        if len(requests := {getattr(node, name) for node in nodes}) == 1 and all(requests):
+            panel.limit = ("requested", requests.pop() * scale)
+
+    figure.panels = gpus.finish()
+    if throttling:
+        rows = _heat(throttling, sort=False)
+        after = sum(not panel.title.endswith("both ways") for panel in figure.panels)
+        figure.panels.insert(after, Panel("Throttling", "% of time", heat=rows, top=100))
+    figure.panels += hosts.finish()
+    logged = [
+        (run.job.id if run.job and summary.tasks else "", run, origin)
+        for (run, _), origin in zip(tasks, origins, strict=True)
+    ]
+    figure.panels += metric_panels(logged[:MOST_LINES], points)
+    if not summary.is_array:
+        figure.shades = shades_of(runs, summary, origins[0])
+    return figure
+
+
+def origin_of(summary: Summary) -> float:
+    return summary.span.start if summary.span else 0.0
+
+
+def gpus_of(run: Run) -> Iterator[tuple[str, Series]]:
+    limits = [kind.limit[1] for kind in GPU_KINDS if kind.limit]
+    columns = [*AXIS_COLUMNS, "gpu_index", "gpu_uuid", "throttle_reasons", *limits]
+    columns += [name for kind in GPU_KINDS for name in kind.columns]
+    slices = {gpu.uuid: gpu.mig_parent_uuid for node in run.nodes for gpu in node.gpus}
+    for node, rows in run.scan("gpu", columns):
+        found = sorted(gpu_series(rows, _interval_s(run)), key=lambda it: it[1] or 0)
+        for uuid, index, series in found:
+            gpu = GpuSummary(node=node, index=index, uuid=uuid, mig_parent_uuid=slices.get(uuid))
+            label = gpu_label(gpu)
+            yield (f"GPU {label}" if label.isdecimal() else label), series
+
+
+def hosts_of(run: Run) -> Iterator[tuple[str, Series]]:
+    columns = [*AXIS_COLUMNS, *(name for kind in HOST_KINDS for name in kind.columns)]
+    for node, rows in run.scan("host", columns):
+        if len(rows):
+            yield node or "host", whole_series(rows, _interval_s(run))
+
+
+def metric_panels(runs: Sequence[tuple[str, Run, float]], points: int) -> list[Panel]:
+    """Of labelled runs, each with its origin."""
+    panels: dict[str | None, Panel] = {}
+    for colour, (label, run, origin) in enumerate(runs):
+        curves, steps = read_logged(run)
+        colour = colour if label else 7
+        if steps:
+            pace = (steps.end - steps.start) / steps.count
+            panel = panels.setdefault(None, Panel("Time per step", "s"))
+            panel.lines.append(curve(label, colour, steps.end - origin, pace, points))
+        for name, (time, values) in curves.items():
+            if (name in panels or len(panels) <= MOST_METRICS) and highest(values) is not None:
+                panel = panels.setdefault(name, Panel(name, from_zero=False))
+                panel.lines.append(curve(label, colour, time - origin, values, points))
+    return list(panels.values())
+
+
+class _Gatherer:
+    """A few sources become lines, and many a heat map."""
+
+    def __init__(self, kinds: Sequence[Kind], count: int, seconds: float, points: int) -> None:
+        self._kinds, self._points, self._as_heat = kinds, points, count > MOST_LINES
+        self.panels = [kind.panel() for kind in kinds]
+        self._rows: list[list[tuple[str, Floats]]] = [[] for _ in kinds]
+        self._added = 0
+        columns = min(points // 2, 1200, _MOST_CELLS // min(max(count, 1), _MOST_HEAT_ROWS))
+        self.edges = np.linspace(0, seconds, columns + 1)
+        self._lows: list[Floats] = []
+
+    def add(self, source: Source) -> None:
+        label, series, origin = source
+        buckets = None if self._as_heat else Buckets(series, origin, self._points)
+        for kind, panel, rows in zip(self._kinds, self.panels, self._rows, strict=True):
+            if (values := kind.values(series)) is None:
+                continue
+            if buckets:
+                panel.lines.append(buckets.line(label, self._added, values))
+            else:
+                rows.append((label, means_between(series, values, self.edges + origin)))
+                if kind is GPU_KINDS[0]:
+                    self._lows.append(_lowest_between(series, values, self.edges + origin))
+            if kind.limit and (limit := highest(series[kind.limit[1]])):
+                known = panel.limit[1] if panel.limit else 0.0
+                panel.limit = (kind.limit[0], max(limit * kind.scale, known))
+        self._added += 1
+
+    def finish(self) -> list[Panel]:
+        """Without those that have no data, or only zeros for traffic."""
+        for panel, rows in zip(self.panels, self._rows, strict=True):
+            panel.heat = _heat(rows) if rows else None
+        panels = [
+            panel
+            for panel in self.panels
+            if (panel.lines or panel.heat) and (panel.unit != "MiB/s" or _peak(panel) >= 0.05)
+        ]
+        return [self._overall(), *panels] if self._lows else panels
+
+    def _overall(self) -> Panel:
+        """A heat map's cell is a mean, so this is where one GPU's short dip shows."""
+        cells = np.array([row for _, row in self._rows[0]])
+        known = (~np.isnan(cells)).sum(axis=0)
+        mean = np.nansum(cells, axis=0) / np.where(known > 0, known, np.nan)
+        low = np.fmin(np.fmin.reduce(self._lows), np.fmin.reduce(cells)) + 0 * mean
+        middles = (self.edges[:-1] + self.edges[1:]) / 2
+        line = Line("", 0, middles, mean, low, np.fmax.reduce(cells))
+        return Panel(f"Utilisation of all {len(cells)} GPUs: mean and range", "%", [line], top=100)
+
+
+def _lowest_between(series: Series, values: Floats, edges: Floats) -> Floats:
+    lowest = np.full(len(edges) - 1, np.nan)
+    columns = np.clip(np.searchsorted(edges, series.end - series.cover / 2) - 1, 0, len(lowest) - 1)
+    starts = np.flatnonzero(np.diff(columns, prepend=-1))
+    lowest[columns[starts]] = np.fmin.reduceat(values, starts)
+    return lowest
+
+
+def _heat(rows: list[tuple[str, Floats]], sort: bool = True) -> Heat:
+    rows = sorted(rows, key=lambda row: natural(row[0])) if sort else rows
+    cells, labels = np.array([row for _, row in rows]), [label for label, _ in rows]
+    if (size := -(-len(rows) // _MOST_HEAT_ROWS)) > 1:  # More rows than a screen has pixels
+        starts = np.arange(0, len(rows), size)
+        known = np.add.reduceat((~np.isnan(cells)).astype(float), starts)
+        cells = np.add.reduceat(np.nan_to_num(cells), starts) / np.where(known > 0, known, np.nan)
+        labels = [f"{label} and next" for label in labels[::size]]
+    return Heat(labels, cells)
+
+
+def _throttling(source: Source, edges: Floats) -> Iterator[tuple[str, Floats]]:
+    if (reasons := source.series["throttle_reasons"]) is None:
+        return
+    mask = np.nan_to_num(reasons).astype(np.int64)
+    for cause, bits in _REASONS.items():
+        active = (mask & bits != 0) & ((mask & _REASONS["heat"] == 0) | (cause != "brake"))
+        if active.any():
+            share = means_between(
+                source.series, active * 100.0 + 0 * reasons, edges + source.origin
+            )
+            yield f"{source.label} {cause}", share
+
+
+def _peak(panel: Panel) -> float:
+    arrays = [line.mean if line.high is None else line.high for line in panel.lines]
+    arrays += [panel.heat.cells.ravel()] if panel.heat else []
+    return max(highest(values) or 0.0 for values in arrays)
+
+
+def _interval_s(run: Run) -> float | None:
+    return max((node.interval_s for node in run.nodes if node.interval_s), default=None)
