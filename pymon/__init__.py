@@ -10,6 +10,8 @@ __all__ = [
     "Run",
     "load",
     "load_all",
+    "log",
+    "mark",
 ]
 
 # The sampler and training scripts import this package, so it loads nothing, not even `typing`.
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from pymon.run import Run
     from pymon.store import load, load_all
     from pymon.store.job import Job
+    from pymon.training import log, mark
 else:
     _HOMES = {
         "Job": "pymon.store.job",
@@ -30,14 +33,15 @@ else:
         "Run": "pymon.run",
         "load": "pymon.store",
         "load_all": "pymon.store",
+        "log": "pymon.training",
+        "mark": "pymon.training",
     }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'pymon' has no attribute {name!r}")
-        from importlib import import_module
-
-        return getattr(import_module(_HOMES[name]), name)
+        globals()[name] = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})

@@ -17,5 +17,9 @@ class JobNotFoundError(PymonError, LookupError):
     """There is no recording of the job."""
 
 
+class JobNotReadyError(JobNotFoundError):
+    """There is none yet, but the job is pending or running, so there may be."""
+
+
 class LogError(PymonError, ValueError):
     """A log file cannot be read, or could be read in more than one way."""

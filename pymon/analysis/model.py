@@ -33,6 +33,10 @@ class GpuHours:
     def total(self) -> float:
         return float(sum(astuple(self)))
 
+    @property
+    def lost(self) -> float:
+        return self.startup + self.stalled + self.idle_tail + self.unused
+
     @classmethod
     def sum(cls, parts: Iterable["GpuHours | None"]) -> "GpuHours | None":
         known = [astuple(part) for part in parts if part is not None]
@@ -83,6 +87,7 @@ class GpuSummary:
     last_memory_mib: float | None = None
     gpu_hours: GpuHours | None = None
     trace: Trace | None = field(default=None, compare=False, repr=False)
+    power_trace: Trace | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +166,23 @@ class Attempt:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Metric:
+    name: str
+    count: int
+    last: float | None
+    least: float | None
+    most: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    steps: int | None = None  # From the first that was logged to the last
+    time_per_step_s: float | None = None
+    energy_per_step_j: float | None = None
+    metrics: tuple[Metric, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     """One run, or with `tasks`, a whole array or heterogeneous job."""
 
@@ -178,7 +200,12 @@ class Summary:
     verdict: str = "unknown"  # Or "ok", or "problems"
     doubt: str | None = None  # Why it is unknown
     findings: tuple[Finding, ...] = ()
+    training: Training | None = None
     tasks: tuple["Summary", ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.job.id if self.job else self.path.name if self.path else "stdin"
 
     @property
     def sbatch(self) -> tuple[str, ...]:

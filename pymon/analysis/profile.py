@@ -6,6 +6,7 @@ import numpy as np
 
 from pymon.analysis.arrays import either, highest, mean, quantile
 from pymon.analysis.clocks import Slowdown, find_slowdowns
+from pymon.analysis.figures import per_second
 from pymon.analysis.hangs import Hangs, find_hangs
 from pymon.analysis.memory import Memory, find_memory
 from pymon.analysis.model import GpuHours, GpuSummary, Span
@@ -53,10 +54,12 @@ def profile_gpu(
         return Profile(replace(gpu, gpu_hours=_hours(gpu.held_s)))
     # A MIG slice has no utilisation. Its SM activity is the nearest thing.
     activity = either(series["util_pct"], series["sm_active_pct"])
+    power = either(per_second(series, "energy_j"), series["power_w"])
     last = series.end > series.end[-1] - _LAST_S
     gpu = replace(
         gpu,
         trace=None if activity is None else Trace.of(series, activity),
+        power_trace=None if power is None else Trace.of(series, power),
         last_util_pct=mean(activity, last * series.cover),
         last_memory_mib=highest(it[last])
         if (it := series["memory_used_mib"]) is not None

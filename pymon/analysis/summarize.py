@@ -13,6 +13,7 @@ from pymon.analysis.model import Attempt, GpuHours, GpuSummary, Summary
 from pymon.analysis.quality import data_quality
 from pymon.analysis.rules import Rules
 from pymon.analysis.survey import Survey
+from pymon.analysis.training import training_of
 from pymon.run import Run
 
 
@@ -26,6 +27,7 @@ def summarize_all(runs: Iterable[Run], rules: Rules | None = None) -> Summary:
 def summarize(run: Run, rules: Rules | None = None) -> Summary:
     rules = rules or Rules()
     survey = Survey(run, rules.limits)
+    training = training_of(run, survey.gpus)
     quality = data_quality(survey)
     attempts = _attempts(survey)
     latest = job_span(run) or (attempts[-1].span if attempts else None)
@@ -42,6 +44,7 @@ def summarize(run: Run, rules: Rules | None = None) -> Summary:
         gpu_hours=GpuHours.sum([*(gpu.gpu_hours for gpu in survey.gpus), missing]),
         host=host_usage(run.job, survey.hosts),
         energy_wh=_energy_wh(survey.gpus),
+        training=training,
         quality=replace(quality, notes=(*quality.notes, *rules.problems)),
     )
     hosts = {host.whole.node: host for host in survey.hosts}

@@ -24,7 +24,7 @@ class Steps(NamedTuple):
 
     start: Floats
     end: Floats
-    count: Floats
+    taken: Floats
 
 
 class Logged(NamedTuple):
@@ -42,7 +42,7 @@ def read_logged(run: Run) -> Logged:
         codes = _filled(pa.table({"code": encoded.indices}), "code")
         for own in _by_rank(rank):
             its_steps = _steps(*(it[own & ~np.isnan(step)] for it in (time / 1000, attempt, step)))
-            if its_steps and (steps is None or len(its_steps.count) > len(steps.count)):
+            if its_steps and (steps is None or len(its_steps.taken) > len(steps.taken)):
                 steps = its_steps
             its_rows = np.flatnonzero(own)
             for code, name in enumerate(encoded.dictionary[:_MOST_METRICS].to_pylist()):
@@ -60,7 +60,7 @@ def training_of(run: Run, gpus: Sequence[GpuSummary]) -> Training | None:
     metrics = tuple(_metric(name, curve.values) for name, curve in curves.items())
     if steps is None:
         return Training(metrics=metrics)
-    count, seconds = float(steps.count.sum()), float((steps.end - steps.start).sum())
+    count, seconds = float(steps.taken.sum()), float((steps.end - steps.start).sum())
     first, last = float(steps.start[0]), float(steps.end[-1])
     # A slice's power is its whole board's, which counts once.
     boards = {

@@ -47,6 +47,20 @@ def energy(wh: float) -> str:
     return f"{amount(wh)} Wh" if wh < 1000 else f"{amount(wh / 1000)} kWh"
 
 
+def joules(amount_j: float) -> str:
+    for unit, size_j in (("MJ", 1e6), ("kJ", 1e3)):
+        if amount_j >= size_j:
+            return f"{amount(amount_j / size_j)} {unit}"
+    return f"{amount(amount_j)} J"
+
+
+def step_time(seconds: float) -> str:
+    """With a figure more than `duration`, since a few percent matter here."""
+    if seconds >= 99.95:
+        return duration(seconds)
+    return f"{seconds:.3g}s" if seconds >= 0.9995 else f"{seconds * 1000:.3g}ms"
+
+
 def percent(pct: float) -> str:
     return "<1%" if 0 < pct <= 0.5 else f"{pct:.0f}%"
 

@@ -70,9 +70,9 @@ def _print_samples(watch: "Watch", as_json: bool, skip_the_past: bool) -> None:
 
     said: dict[object, bool] = {}
 
-    def say(key: object, state: bool, text: str, **facts: object) -> None:
-        if said.get(key, False) != state:
-            said[key] = state
+    def say(key: object, holds: bool, text: str, **facts: object) -> None:
+        if said.get(key, False) != holds:
+            said[key] = holds
             click.echo(stream.status(text, as_json, **facts), err=not as_json)
 
     while True:

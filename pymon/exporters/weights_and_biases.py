@@ -27,7 +27,7 @@ def import_wandb() -> Any:
     try:
         import wandb
     except ImportError:
-        wandb = None  # type: ignore[assignment]
+        wandb = None
     # Without the package, its own output folder in the working directory is imported instead.
     if not hasattr(wandb, "init"):
         raise PymonError("wandb is not installed. Install it: pip install 'slurm-pymon[wandb]'")
@@ -49,7 +49,7 @@ def export(run: Run, summary: Summary, project: str | None, offline: bool) -> st
     try:
         target = wandb.init(
             id=layout.safe_name(summary.label)[:64],
-            name=" ".join(filter(None, [summary.label, summary.job and summary.job.name])),
+            name=" ".join(filter(None, [summary.label, summary.job.name if summary.job else None])),
             project=project or os.environ.get("WANDB_PROJECT") or "pymon",
             config={"slurm": document["job"]} if document["job"] else None,
             **({"mode": "offline"} if offline else {"resume": "allow"}),
@@ -116,7 +116,7 @@ def _history(
         for time, value in zip(times.tolist(), values.tolist(), strict=True):
             logged[int((time - origin) // interval_s)][key] = value
     if steps:
-        for time, done in zip(steps.end.tolist(), np.cumsum(steps.count).tolist(), strict=True):
+        for time, done in zip(steps.end.tolist(), np.cumsum(steps.taken).tolist(), strict=True):
             logged[int((time - origin) // interval_s)]["train/steps_done"] = done
     cells = np.array(list(columns.values())).reshape(len(columns), len(ticks))
     for place, tick in enumerate(ticks.tolist()):

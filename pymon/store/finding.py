@@ -53,7 +53,7 @@ def find_all(job: JobArgument, cluster: str | None, root: Folder | None) -> list
         recordings = settle(found)
     if sampled := [it for it, about in zip(recordings, found, strict=True) if about.has_streams]:
         return sampled
-    raise JobNotFoundError(missing.without_samples(recordings[0]))
+    raise missing.error(missing.without_samples(recordings[0]))
 
 
 def list_recordings(cluster: str | None, root: Folder | None, limit: int | None) -> list[Recording]:
@@ -129,7 +129,7 @@ def _current_or_latest(cluster: str | None, root: Folder | None) -> list[Descrip
         if entries := catalog.named(own_id) or catalog.runs_in(own_id):
             return _describe_all(_on_one_cluster(own_id, entries))
         if root is None:
-            raise JobNotFoundError(missing.explain(own_id, missing.ask(own_id), catalog))
+            raise missing.error(missing.explain(own_id, missing.ask(own_id), catalog))
     catalog = _catalog(cluster, root)
     for entry in catalog.newest_first():
         if (about := describe(entry.path)).has_streams:
@@ -148,7 +148,7 @@ def _by_slurm_id(job_id: str, catalog: Catalog, root: Folder | None) -> list[Des
         return _describe_all(_on_one_cluster(job_id, entries))
     if found := _recorded_under_raw_ids(slurm_says.rows, catalog, shared=root is None):
         return _describe_all(found)
-    raise JobNotFoundError(missing.explain(job_id, slurm_says, catalog, sorted(clusters)))
+    raise missing.error(missing.explain(job_id, slurm_says, catalog, sorted(clusters)))
 
 
 def _may_be_here(clusters: set[str]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pymon import slurm
 from pymon.config import load_config, user_name
+from pymon.errors import JobNotFoundError, JobNotReadyError
 from pymon.store.catalog import Catalog, is_recording
 from pymon.store.state import Recording
 
@@ -17,6 +18,14 @@ _HOW_TO_RECORD = (
     "Submit with `sbatch --gpu-monitor job.sh`, or put `pymon run --` before the command."
 )
 _WHERE_FAULTS_GO = "the job's output or slurmd's log says why"
+
+
+class NotYet(str):
+    """A message about a job whose recording may still come."""
+
+
+def error(message: str) -> JobNotFoundError:
+    return (JobNotReadyError if isinstance(message, NotYet) else JobNotFoundError)(str(message))
 
 
 def ask(job_id: str) -> slurm.Answer:
@@ -55,7 +64,8 @@ def explain(
     message = _about(job_id, min(rows, key=lambda row: (not row.start_ms, row.start_ms)), catalog)
     if other_clusters:
         name = other_clusters[0]
-        message += f" For the job of the same id on {name}, add --cluster {name}."
+        hint = f"For the job of the same id on {name}, add --cluster {name}."
+        message = type(message)(f"{message} {hint}")
     return message
 
 
@@ -82,7 +92,7 @@ def without_samples(recording: Recording) -> str:
             f"{job} was monitored, but ended before its first sample. If it ran for more than a "
             f"few seconds, {_WHERE_FAULTS_GO}."
         )
-    return f"{job} has only just started, and has no samples yet. Try again in a few seconds."
+    return NotYet(f"{job} has only just started, and has no samples yet. Try again in a moment.")
 
 
 def not_a_job(job: object) -> str:
@@ -116,17 +126,19 @@ def _about(job_id: str, row: slurm.Row, catalog: Catalog) -> str:
         )
     if row.state == "PENDING":
         reason = f" ({row.reason})" if row.reason else ""
-        return f"{job} is pending{reason}, so nothing is recorded yet. Try again once it runs."
+        return NotYet(
+            f"{job} is pending{reason}, so nothing is recorded yet. Try again once it runs."
+        )
     if row.final and not row.start_ms:
         return f"{job} ended as {row.state} before it started, so there was nothing to record."
     if not row.final and load_config().spool_dir:
-        return (
+        return NotYet(
             f"{job} is still running, and this site keeps recordings on the nodes until the job "
             "ends. If it was submitted with --gpu-monitor, try again then."
         )
     age_s = time.time() - (row.start_ms or 0) / 1000
     if row.state == "CONFIGURING" or (not row.final and age_s < JUST_STARTED_S):
-        return (
+        return NotYet(
             f"{job} has only just started, and has no recording yet. If it was submitted with "
             "--gpu-monitor, try again in a few seconds."
         )

@@ -1,6 +1,7 @@
 """Hands lines to a thread that writes them, so that a stalled file system cannot stall training."""
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -59,9 +60,10 @@ class _Outbox:
             try:
                 self._write()
             except Exception:
-                if self._descriptor is not None:
-                    self._descriptor, broken = None, self._descriptor
-                    os.closerange(broken, broken + 1)
+                broken, self._descriptor = self._descriptor, None
+                if broken is not None:
+                    with contextlib.suppress(OSError):
+                        os.close(broken)
             if self._descriptor is None:
                 self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
                 self._try_at = time.monotonic() + self._pause_s

@@ -15,6 +15,7 @@ PART_NAMES = {
     "unused": "unused",
     "unobserved": "unobserved",
 }
+SBATCH_TITLE = "For the next run, in place of the lines that set these:"
 _MOST_IN_FULL = 3
 _STYLES = {"ok": "good", "problems": "bad", "unknown": "warn"}
 
@@ -93,6 +94,6 @@ def write_findings(page: Page, summary: Summary, every_finding: bool) -> None:
 def write_sbatch(page: Page, summary: Summary) -> None:
     if summary.sbatch:
         page.blank()
-        page.paragraph("For the next run, in place of the lines that set these:", "bold")
+        page.paragraph(SBATCH_TITLE, "bold")
         for option in summary.sbatch:
             page.paragraph(f"#SBATCH {option}")

@@ -29,10 +29,11 @@ def to_document(summary: Summary) -> Json:
         "duration_s": _plain(summary.span.seconds) if summary.span else None,
         "attempts": [_record(attempt, origin) for attempt in summary.attempts],
         "gpus": [
-            {**_record(gpu, omit="trace"), "gpu_hours": _hours(gpu.gpu_hours)}
+            {**_record(gpu, omit="trace power_trace"), "gpu_hours": _hours(gpu.gpu_hours)}
             for gpu in summary.gpus
         ],
         "host": host and {**_record(host, omit="nodes"), "nodes": [*map(_record, host.nodes)]},
+        "training": summary.training and asdict(summary.training),
         "findings": [_finding(finding, summary, origin) for finding in summary.findings],
         "sbatch": [f"#SBATCH {option}" for option in summary.sbatch],
         "data_quality": _quality(summary.quality, origin),

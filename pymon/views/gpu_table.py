@@ -21,11 +21,7 @@ def write_gpus(page: Page, summary: Summary, every_gpu: bool) -> None:
         return
     places = [[n] for n in range(len(summary.gpus))] if every_gpu else group_gpus(summary)
     groups = [[summary.gpus[place] for place in group] for group in places]
-    columns = [["GPU", *(_label(group, summary) for group in groups)]]
-    for heading, cell in _COLUMNS.items():
-        cells = [cell(group) for group in groups]
-        if any(cells) or heading == "Util":
-            columns.append([heading, *(it or _UNKNOWN for it in cells)])
+    columns = figures(groups, summary)
     align = "<" + ">" * (len(columns) - 1)
     widths = [min(max(map(page.cells, column)), _LONGEST_LABEL) for column in columns]
     room = page.terminal.width - sum(widths) - 2 * len(widths)
@@ -41,6 +37,16 @@ def write_gpus(page: Page, summary: Summary, every_gpu: bool) -> None:
         page.paragraph(
             "A group shows its means, and its highest peaks. --all lists each GPU.", "dim"
         )
+
+
+def figures(groups: list[list[GpuSummary]], summary: Summary) -> list[list[str]]:
+    """Columns, each under its heading. One that no GPU has is left out."""
+    columns = [["GPU", *(_label(group, summary) for group in groups)]]
+    for heading, cell in _COLUMNS.items():
+        cells = [cell(group) for group in groups]
+        if any(cells) or heading == "Util":
+            columns.append([heading, *(it or _UNKNOWN for it in cells)])
+    return columns
 
 
 def _label(group: list[GpuSummary], summary: Summary) -> str:

@@ -70,6 +70,10 @@ class Page:
             line = _head(line, self.terminal.width)
             self._lines.append(self._styled(line, "" if number else "bold"))
 
+    def fitted(self, text: str, width: int) -> str:
+        text = self._safe(text)
+        return _padded(text, width, "<") if _cells(text) > width else text
+
     def cells(self, text: str) -> int:
         return _cells(self._safe(text))
 

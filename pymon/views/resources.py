@@ -16,6 +16,18 @@ def write_resources(page: Page, summary: Summary) -> None:
         partial |= summary.quality.unobserved_gpus > 0
         which = "the GPUs that reported it" if partial else "the GPUs"
         page.field("Energy", f"{words.energy(summary.energy_wh)} drawn by {which}")
+    if training := summary.training:
+        said = [
+            f"{it.name} {'nan' if it.last is None else f'{it.last:.4g}'}"
+            for it in training.metrics[:4]
+        ]
+        said = [f"last {', '.join(said)}"] if said else []
+        if training.steps and training.time_per_step_s:
+            cost = words.step_time(training.time_per_step_s)
+            if training.energy_per_step_j is not None:
+                cost += f" and {words.joules(training.energy_per_step_j)}"
+            said.insert(0, f"{words.count(training.steps, 'step')} at {cost} each")
+        page.field("Training", "; ".join(said))
 
 
 def _cpu(host: HostUsage, scope: str, whole: bool) -> str:

@@ -18,8 +18,14 @@ def timeline(traces: Sequence[tuple[Trace, Span]], width: int, unicode: bool) ->
     for trace, span in traces:
         its_value, its_known = trace.totals(np.linspace(span.start, span.end, width + 1))
         value, known, whole = value + its_value, known + its_known, whole + span.seconds / width
-    marks = _BLOCKS if unicode else _ASCII
-    means = value / np.maximum(known, 1e-9)
-    heights = np.where(means <= NOISE_PCT, 0, np.clip(np.rint(means / 12.5), 1, 8)).astype(int)
     seen = known > 0.1 * whole / max(len(traces), 1)
-    return "".join(marks[it] if shown else " " for it, shown in zip(heights, seen, strict=True))
+    means = (value / np.maximum(known, 1e-9)).tolist()
+    return bars([it if shown else None for it, shown in zip(means, seen, strict=True)], unicode)
+
+
+def bars(percents: Sequence[float | None], unicode: bool) -> str:
+    marks = _BLOCKS if unicode else _ASCII
+    return "".join(
+        " " if it is None else marks[0 if it <= NOISE_PCT else min(max(round(it / 12.5), 1), 8)]
+        for it in percents
+    )

@@ -34,7 +34,8 @@ def frame(
     gpu_count = sum(len(board.nodes.get(name, NodeBoard()).gpus) for _, board, name in nodes)
     in_full = gpu_count + len(nodes) + 3 <= room
     middle = Page(terminal)
-    gpu_rows, node_rows = [], []
+    gpu_rows: list[tuple[list[str], deque[Row]]] = []
+    node_rows = []
     # Quiet nodes first, so that they are never among those that do not fit.
     for label, board, name in sorted(nodes, key=lambda it: it[1].quiet_s(it[2], now) is None):
         own, quiet_s = board.nodes.get(name, NodeBoard()), board.quiet_s(name, now)

@@ -21,7 +21,6 @@ class Line:
     mean: Floats
     low: Floats | None = None
     high: Floats | None = None
-    dashed: bool = False
 
 
 @dataclass(frozen=True, eq=False)

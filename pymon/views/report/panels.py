@@ -78,7 +78,7 @@ def describe_run(runs: Sequence[Run], summary: Summary, points: int) -> Figure:
             yield from (Source(prefix + label, series, origin) for label, series in of(run))
 
     gpus = _Gatherer(GPU_KINDS, len(summary.gpus), figure.seconds, points)
-    throttling = []
+    throttling: list[tuple[str, Floats]] = []
     for source in sources(gpus_of):
         gpus.add(source)
         throttling += _throttling(source, gpus.edges)
@@ -139,7 +139,7 @@ def metric_panels(runs: Sequence[tuple[str, Run, float]], points: int) -> list[P
         curves, steps = read_logged(run)
         colour = colour if label else 7
         if steps:
-            pace = (steps.end - steps.start) / steps.count
+            pace = (steps.end - steps.start) / steps.taken
             panel = panels.setdefault(None, Panel("Time per step", "s"))
             panel.lines.append(curve(label, colour, steps.end - origin, pace, points))
         for name, (time, values) in curves.items():

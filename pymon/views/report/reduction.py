@@ -22,18 +22,18 @@ class Buckets:
         self._breaks = np.searchsorted(self._starts, np.sort(gaps))
         self._x = np.insert(middles, self._breaks, middles[self._breaks - 1])
 
-    def line(self, label: str, colour: int, values: Floats, dashed: bool = False) -> Line:
+    def line(self, label: str, colour: int, values: Floats) -> Line:
         def with_gaps(points: Floats) -> Floats:
             return np.insert(points, self._breaks, np.nan)
 
         if not self._reduced:
-            return Line(label, colour, self._x, with_gaps(values), dashed=dashed)
+            return Line(label, colour, self._x, with_gaps(values))
         weights = np.where(np.isnan(values), 0.0, self._cover)
         whole = np.add.reduceat(weights, self._starts)
         sums = np.add.reduceat(np.nan_to_num(values) * weights, self._starts)
         mean = sums / np.where(whole > 0, whole, np.nan)
         low, high = (it.reduceat(values, self._starts) for it in (np.fmin, np.fmax))
-        return Line(label, colour, self._x, *map(with_gaps, (mean, low, high)), dashed=dashed)
+        return Line(label, colour, self._x, *map(with_gaps, (mean, low, high)))
 
 
 def curve(label: str, colour: int, x: Floats, values: Floats, points: int) -> Line:

@@ -28,7 +28,7 @@ def shades_of(runs: Sequence[Run], summary: Summary, origin: float) -> list[Shad
 
 
 def _marks(runs: Sequence[Run]) -> Iterator[tuple[float, str]]:
-    found = []
+    found: list[tuple[float, str | None]] = []
     for run in runs:
         for _, rows in run.scan("marks", ["time", "text"]):
             if (times := numbers(rows["time"])) is not None:
