@@ -8,11 +8,11 @@ from pymon.analysis.arrays import Flags, Floats, highest, mean, quantile, stretc
 from pymon.analysis.model import Span
 from pymon.analysis.rules import Thresholds
 from pymon.analysis.series import Series
+from pymon.analysis.spans import spans_of
 
 HEAT, POWER_CAP, BRAKE = "heat", "power cap", "brake"
 _HEAT_BITS, _POWER_CAP_BIT, _BRAKE_BITS = 0x60, 0x4, 0x88
 _SLOWED = 0.9  # Of the free clock
-_MOST_SPANS = 200
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def find_slowdowns(
             free = highest(clock)
         if slowed is None or free is None or free <= slowed * 1.01:
             free = None
-        starts, stops = (edges[:_MOST_SPANS] for edges in stretches(rows))
+        starts, stops = stretches(rows)
         found[cause] = Slowdown(
             seconds=seconds,
             share=seconds / max(busy_s, 1e-9),
@@ -57,7 +57,7 @@ def find_slowdowns(
             lost_s=seconds * (1 - slowed / free) if slowed is not None and free else None,
             temperature_c=mean(series["temperature_c"], weights),
             power_w=mean(series["power_w"], weights),
-            spans=tuple(map(Span, series.start[starts].tolist(), series.end[stops - 1].tolist())),
+            spans=spans_of(series.start[starts], series.end[stops - 1]),
         )
     return found
 

@@ -8,11 +8,12 @@ from pymon.analysis.arrays import Flags, Floats, mean, quantile, running_total, 
 from pymon.analysis.model import Span
 from pymon.analysis.phases import NOISE_PCT
 from pymon.analysis.series import Series
+from pymon.analysis.spans import spans_of
 
 _DIP_BELOW = 0.65  # Of the working level
 _LEAST_DEPTH_PCT = 20.0
+_NO_TIME = Span(0.0, 0.0)
 _PERIOD_JITTER = 0.2
-_MOST_SPANS = 200
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Dips:
     length_s: float = 0.0
     floor_pct: float = 0.0
     period_s: float | None = None
+    longest: Span = _NO_TIME
     spans: tuple[Span, ...] = ()
 
 
@@ -64,7 +66,7 @@ def find_rhythm(
         if not chosen.any():
             return Dips()
         a, b = starts[chosen], stops[chosen]
-        longest = np.sort(np.argsort(-lengths[chosen], kind="stable")[:_MOST_SPANS])
+        longest = int(lengths[chosen].argmax())
         return Dips(
             count=len(a),
             seconds=float(lengths[chosen].sum()),
@@ -72,9 +74,8 @@ def find_rhythm(
             length_s=_typical(lengths[chosen]),
             floor_pct=float((done[b] - done[a]).sum() / lengths[chosen].sum()),
             period_s=period_s,
-            spans=tuple(
-                map(Span, series.start[a[longest]].tolist(), series.end[b[longest] - 1].tolist())
-            ),
+            longest=Span(float(series.start[a[longest]]), float(series.end[b[longest] - 1])),
+            spans=spans_of(series.start[a], series.end[b - 1]),
         )
 
     major = lengths >= 0.5 * _typical(lengths)

@@ -8,7 +8,7 @@ from pymon.cli.options import job_argument, location_options, not_empty
 from pymon.cli.output import kind_of, writing
 from pymon.logs.options import LogOptions
 
-_HTML_POINTS = 2400
+_HTML_POINTS, _IMAGE_POINTS = 2400, 350
 
 
 @click.command("plot")
@@ -21,10 +21,21 @@ _HTML_POINTS = 2400
     callback=not_empty,
     help="An .html, .png, .svg or .pdf file.  [default: pymon-JOB.html]",
 )
+@click.option(
+    "--panels",
+    metavar="WORDS",
+    callback=not_empty,
+    help="Only the panels with one of these words in their title: util,memory,loss",
+)
 @location_options
 @log_options
 def command(
-    job: str | None, output: str | None, cluster: str | None, root: str | None, log: LogOptions
+    job: str | None,
+    output: str | None,
+    panels: str | None,
+    cluster: str | None,
+    root: str | None,
+    log: LogOptions,
 ) -> None:
     """Write a job's report: one interactive page that works offline, or a figure."""
     kind = kind_of(output, ("html", "png", "svg", "pdf")) if output else "html"
@@ -35,12 +46,15 @@ def command(
     from pymon.views.report.panels import describe_run
 
     summary = summarize_all(runs, site_rules())
+    figure = describe_run(runs, summary, _HTML_POINTS if kind == "html" else _IMAGE_POINTS)
+    if panels:
+        figure.keep_panels(panels.split(","))
     if kind == "html":
-        content = run_page(summary, describe_run(runs, summary, _HTML_POINTS)).encode()
+        content = run_page(summary, figure).encode()
     else:
-        from pymon.views.report.image import POINTS, to_image
+        from pymon.views.report.image import to_image
 
-        content = to_image(describe_run(runs, summary, POINTS), summary, kind)
+        content = to_image(figure, summary, kind)
     output = output or f"pymon-{layout.safe_name(summary.label)}.html"
     with writing(output, (run.path for run in runs)) as file:
         file.write(content)

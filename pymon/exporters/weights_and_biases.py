@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ _AXIS = "elapsed_s"
 def import_wandb() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     try:
-        import wandb
+        wandb = import_module("wandb")
     except ImportError:
         wandb = None
     # Without the package, its own output folder in the working directory is imported instead.

@@ -6,13 +6,11 @@ from functools import cached_property
 from statistics import median
 
 from pymon.analysis import words
-from pymon.analysis.allocation import merged
 from pymon.analysis.host import NodeHistory
 from pymon.analysis.model import Finding, Span, Summary
 from pymon.analysis.profile import Profile
 from pymon.analysis.rules import Thresholds
-
-_MOST_SPANS = 200
+from pymon.analysis.spans import united
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Case:
             evidence=evidence[0].upper() + evidence[1:],
             advice=advice,
             sbatch=tuple(sbatch),
-            spans=tuple(merged(spans)[:_MOST_SPANS]),
+            spans=united(spans),
             threatens=bool(problem),
         )
 

@@ -93,9 +93,8 @@ def _recurring_stalls(case: Case, shapes: list[Shape]) -> Finding:
         how = f"about {words.duration(dips.length_s)}, every {words.duration(dips.period_s)}"
         how += f": {dips.count:,} times"
     else:
-        longest_s = max(span.seconds for span in dips.spans)
         how = f"{words.duration(dips.seconds)} in all, in {dips.count:,} dips with no fixed period"
-        how += f"; the longest was {words.duration(longest_s)}"
+        how += f"; the longest was {words.duration(dips.longest.seconds)}"
     return case.finding(
         "recurring_stalls",
         gpus,
@@ -112,7 +111,7 @@ def _recurring_stalls(case: Case, shapes: list[Shape]) -> Finding:
 def _long_pause(case: Case, shapes: list[Shape]) -> Finding:
     gpus, worst = _gpus(shapes), max(shapes, key=lambda shape: shape.lost_s)
     dips = worst.dips
-    longest = max(dips.spans, key=lambda span: span.seconds)
+    longest = dips.longest
     evidence = f"{case.name(gpus)} fell to {words.percent(dips.floor_pct)} for "
     if dips.count > 1:
         evidence += f"{words.duration(dips.seconds)} in {dips.count} pauses; the longest was "

@@ -3,7 +3,7 @@
 
 const figure = JSON.parse(document.getElementById("figure").textContent);
 const chart = document.getElementById("chart");
-const LINE_HEIGHT = 118, TITLE_HEIGHT = 34, PIXELS_PER_POINT = 3, LABEL_ROWS = 3;
+const LINE_HEIGHT = 110, TITLE_HEIGHT = 46, PIXELS_PER_POINT = 3, LABEL_ROWS = 3;
 
 // Plotly reads its labels as HTML.
 const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
@@ -58,7 +58,7 @@ function band(view) {
 }
 
 function lineTraces(panel, n, range, named, hidden) {
-  const shared = { type: "scatter", xaxis: "x", yaxis: "y" + suffix(n) };
+  const shared = { type: "scatter", xaxis: "x" + suffix(n), yaxis: "y" + suffix(n) };
   const views = panel.lines.map((line) => inView(line, range));
   const about = (line) => ({
     ...shared,
@@ -66,14 +66,14 @@ function lineTraces(panel, n, range, named, hidden) {
     showlegend: false,
     visible: hidden.has(line.label) ? "legendonly" : true,
   });
-  const opacity = panel.lines.length > 2 ? "1c" : "38";
+  const opacity = Math.round(64 / panel.lines.length ** 0.8).toString(16).padStart(2, "0");
   const bands = panel.lines.map((line, i) => ({
     ...about(line),
     ...band(views[i]),
     mode: "lines",
     fill: "toself",
     fillcolor: line.colour + opacity,
-    line: { width: 0.4, color: line.colour + "40" },
+    line: { width: 0.4, color: line.colour + "28" },
     hoverinfo: "skip",
   }));
   const means = panel.lines.map((line, i) => {
@@ -104,7 +104,7 @@ function heatTrace(panel, n, domain) {
   const scale = figure.colours.heat;
   return {
     type: "heatmap",
-    xaxis: "x",
+    xaxis: "x" + suffix(n),
     yaxis: "y" + suffix(n),
     z: labels.map((_, row) => panel.cells.slice(row * columns, (row + 1) * columns)),
     y: labels.map((label) => plain(label)),
@@ -157,8 +157,6 @@ function draw(range) {
     font: { family: "system-ui, sans-serif", size: 12, color: "#222" },
     hovermode: "x unified",
     legend: { orientation: "h", x: 0, y: 1, yref: "container", yanchor: "top" },
-    xaxis: { range, autorange: false, minallowed: 0, maxallowed: figure.end, title: { text: figure.axisTitle },
-             anchor: "y" + suffix(figure.panels.length - 1), gridcolor: "#eee", zeroline: false, hoverformat: ".2f" },
     ...shading(range),
   };
   const traces = [], named = new Set();
@@ -167,6 +165,12 @@ function draw(range) {
     const domain = [Math.max(1 - (above + TITLE_HEIGHT + heightOf(panel)) / whole, 0), 1 - (above + TITLE_HEIGHT) / whole];
     above += heightOf(panel) + TITLE_HEIGHT;
     const axis = (layout["yaxis" + suffix(n)] = { domain, fixedrange: true, gridcolor: "#eee", zerolinecolor: "#bbb", nticks: 5 });
+    layout["xaxis" + suffix(n)] = {
+      range: [...range], autorange: false, minallowed: 0, maxallowed: figure.end, anchor: "y" + suffix(n),
+      gridcolor: "#eee", zeroline: false, hoverformat: ".2f", tickfont: { size: 10, color: "#777" },
+      ...(n ? { matches: "x" } : {}),
+      ...(n === figure.panels.length - 1 ? { title: { text: figure.axisTitle } } : {}),
+    };
     const onPanel = { xref: "paper", yref: "y" + suffix(n) };
     const title = `<b>${short(panel.title, 80)}</b>` + (panel.unit ? ` (${panel.unit})` : "");
     layout.annotations.push({ text: title, xref: "paper", yref: "paper", x: 0, y: domain[1], xanchor: "left", yanchor: "bottom", showarrow: false });
@@ -193,7 +197,8 @@ function draw(range) {
 
 draw([0, figure.end]).then(() => {
   chart.on("plotly_relayout", (change) => {
-    if (Object.keys(change).some((key) => key.startsWith("xaxis"))) draw([...chart.layout.xaxis.range]);
+    const moved = Object.keys(change).find((key) => key.startsWith("xaxis"));
+    if (moved) draw([...chart.layout[moved.split(".")[0]].range]);
   });
   chart.addEventListener("dblclick", () => draw([0, figure.end]));
   chart.on("plotly_doubleclick", () => draw([0, figure.end]));

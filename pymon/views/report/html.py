@@ -42,8 +42,8 @@ def chart(figure: Figure) -> Html:
     data = json.dumps(chart_data(figure), separators=(",", ":")).replace("<", "\\u003c")
     plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
     hint = (
-        "Drag to zoom all panels. A line is a mean, and its band spans the lowest and highest "
-        "reading. A break in it, or grey in a map, was not observed. "
+        f"{figure.axis[0]}. Drag to zoom all panels. A line is a mean, and its band spans the "
+        "lowest and highest reading. A break, or grey in a map, was not observed. "
     )
     return Html(
         element("p", hint, element("button", "Show all", id="whole"), class_="quiet")

@@ -20,8 +20,7 @@ from pymon.views.report.model import Figure, Heat, Panel, Shade
 from pymon.views.report.pages import lines_of
 from pymon.views.safe_text import printable
 
-POINTS = 350
-_WIDTH_IN, _PANEL_IN, _TITLE_IN, _LEFT_IN, _RIGHT_IN = 7.5, 0.78, 0.27, 0.85, 0.65
+_WIDTH_IN, _PAGE_IN, _TITLE_IN, _LEFT_IN, _RIGHT_IN = 7.5, 10.0, 0.24, 0.85, 0.65
 _STYLE: dict[Any, Any] = {
     "font.size": 8,
     "text.parse_math": False,
@@ -47,12 +46,14 @@ def to_image(figure: Figure, summary: Summary, kind: str) -> bytes:
 def _draw(figure: Figure, summary: Summary) -> Canvas:
     title, *details = lines_of(lambda it: write_identity(it, summary))
     said = ["; ".join(details), diagnosis.hours_text(summary), diagnosis.verdict_text(summary)]
-    heading = [line for text in said if text for line in textwrap.wrap(text, 115)]
+    heading = [line for text in said if text for line in textwrap.wrap(text, 104)]
     named = {it.label: it.colour for panel in figure.panels for it in panel.lines if it.label}
     legend_in = 0.17 * -(-len(named) // 6) if len(named) > 1 else 0.0
     top_in = 0.42 + 0.15 * len(heading) + legend_in + (0.3 if figure.shades else 0.0)
+    to_fit_in = (_PAGE_IN - top_in) / max(len(figure.panels), 1) - _TITLE_IN
+    panel_in = min(max(to_fit_in, 0.42), 1.0)
     heights = [
-        min(max(0.13 * len(it.heat.labels), 0.18), 1.4) if it.heat else _PANEL_IN
+        min(max(0.13 * len(it.heat.labels), 0.15), 1.4 * panel_in) if it.heat else panel_in
         for it in figure.panels
     ]
     whole_in = top_in + sum(heights) + _TITLE_IN * len(heights) + 0.45
@@ -108,7 +109,7 @@ def _draw_lines(axes: Axes, panel: Panel, unit_s: float) -> None:
     for line in panel.lines:
         x, colour = line.x / unit_s, _colour(line.colour)
         if line.low is not None and line.high is not None:
-            alpha = 0.1 if len(panel.lines) > 2 else 0.22
+            alpha = 0.25 / len(panel.lines) ** 0.8
             axes.fill_between(x, line.low, line.high, color=colour, alpha=alpha, linewidth=0.3)
         axes.plot(x, line.mean, color=colour, linewidth=0.9)
         known = np.pad(~np.isnan(line.mean), 1)
@@ -141,7 +142,8 @@ def _draw_heat(axes: Axes, panel: Panel, heat: Heat, end: float) -> None:
         interpolation="nearest",
         extent=(0, end, rows - 0.5, -0.5),
     )
-    ticks = range(0, rows, -(-rows // 8))
+    room = max(int(axes.bbox.height / axes.figure.dpi / 0.11), 1)
+    ticks = range(0, rows, -(-rows // (1 << room.bit_length() - 1)))
     axes.set_yticks(ticks, [printable(heat.labels[row])[-15:] for row in ticks], size=6)
     if rows > 3:
         bar = axes.figure.colorbar(drawn, cax=axes.inset_axes((1.01, 0, 0.012, 1)))

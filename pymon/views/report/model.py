@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pymon.analysis.arrays import Floats
+from pymon.errors import UsageError
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; yellow gives way to brown.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c6d31", "#555555")
@@ -58,6 +59,16 @@ class Figure:
     panels: list[Panel]
     shades: list[Shade] = field(default_factory=list)
     timed: bool = True
+
+    def keep_panels(self, words: list[str]) -> None:
+        wanted = [word.strip().lower().replace("utiliz", "utilis") for word in words]
+        titles = [panel.title for panel in self.panels]
+        for word in wanted:
+            if not word or not any(word in title.lower() for title in titles):
+                raise UsageError(
+                    f"No panel has {word!r} in its title. There are: {'; '.join(titles)}"
+                )
+        self.panels = [it for it in self.panels if any(word in it.title.lower() for word in wanted)]
 
     @property
     def axis(self) -> tuple[str, float]:

@@ -19,6 +19,7 @@ MOST_LINES = 8
 MOST_METRICS = 12
 _MOST_CELLS = 90_000  # In one heat map
 _MOST_HEAT_ROWS = 600
+_GREY = 7  # For a line that needs no legend
 _REASONS = {"heat": 0x60, "power cap": 0x4, "brake": 0x88}
 
 
@@ -85,7 +86,7 @@ def describe_run(runs: Sequence[Run], summary: Summary, points: int) -> Figure:
     nodes = summary.host.nodes if summary.host else ()
     hosts = _Gatherer(HOST_KINDS, len(nodes), figure.seconds, points)
     for source in sources(hosts_of):
-        hosts.add(source)
+        hosts.add(source if len(nodes) > 1 else source._replace(label=""))
     for panel, name, scale in zip(
         hosts.panels, ("cpus_requested", "ram_requested_mib"), (1, 1 / 1024), strict=False
     ):
@@ -137,7 +138,7 @@ def metric_panels(runs: Sequence[tuple[str, Run, float]], points: int) -> list[P
     panels: dict[str | None, Panel] = {}
     for colour, (label, run, origin) in enumerate(runs):
         curves, steps = read_logged(run)
-        colour = colour if label else 7
+        colour = colour if label else _GREY
         if steps:
             pace = (steps.end - steps.start) / steps.taken
             panel = panels.setdefault(None, Panel("Time per step", "s"))
@@ -168,7 +169,7 @@ class _Gatherer:
             if (values := kind.values(series)) is None:
                 continue
             if buckets:
-                panel.lines.append(buckets.line(label, self._added, values))
+                panel.lines.append(buckets.line(label, self._added if label else _GREY, values))
             else:
                 rows.append((label, means_between(series, values, self.edges + origin)))
                 if kind is GPU_KINDS[0]:

@@ -7,7 +7,7 @@ from pymon.analysis.model import Summary
 from pymon.run import Run
 from pymon.views.report.model import Shade
 
-_MOST_OF_A_KIND = 120
+_MOST_MARKS = 120
 _SAME_MARK_S = 2.0  # Every rank may make it.
 
 
@@ -17,13 +17,12 @@ def shades_of(runs: Sequence[Run], summary: Summary, origin: float) -> list[Shad
         for it in (summary.attempts if len(summary.attempts) > 1 else ())
     ]
     for finding in summary.findings:
-        longest = sorted(finding.spans, key=lambda span: -span.seconds)[:_MOST_OF_A_KIND]
         shades += [
             Shade(finding.code, finding.severity, span.start - origin, span.end - origin)
-            for span in sorted(longest)
+            for span in finding.spans
         ]
     marks = list(_marks(runs))
-    step = len(marks) // _MOST_OF_A_KIND + 1
+    step = len(marks) // _MOST_MARKS + 1
     return shades + [Shade(text, "mark", at - origin, at - origin) for at, text in marks[::step]]
 
 

@@ -67,9 +67,20 @@ def log(*gpus, **options):
     return Run.from_tables({"gpu": pa.concat_tables(gpus)}, **options)
 
 
-def job(*gpus, hosts=(), events=None, seconds=600, sampler=None, ended=True, quality=None, **facts):
+def job(
+    *gpus,
+    hosts=(),
+    events=None,
+    seconds=600,
+    sampler=None,
+    ended=True,
+    quality=None,
+    logged=None,
+    **facts,
+):
     """A monitored job, with the samplers' accounts that its rows imply."""
     tables = {"gpu": gpus, "host": hosts, "events": [events] if events else []}
+    tables |= {name: [rows] for name, rows in (logged or {}).items()}
     places = {}
     for table in (*gpus, *hosts):
         first = table.slice(0, 1).to_pylist()[0]
@@ -96,7 +107,7 @@ def job(*gpus, hosts=(), events=None, seconds=600, sampler=None, ended=True, qua
     usual = {
         "id": "4711",
         "name": "train",
-        "user": "ada",
+        "user": "user1",
         "partition": "gpu",
         "nodes": tuple(each.node for each in latest),
         "cpus": 8 * len(latest),
