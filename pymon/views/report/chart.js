@@ -133,7 +133,7 @@ function shading([from, to]) {
     }
     if (shade.end > shade.start) {
       const opacity = shade.kind === "attempt" ? 0.04 : 0.11;
-      shapes.push({ ...across, type: "rect", x1: shade.end, fillcolor: colour, opacity, line: { width: 0 } });
+      shapes.push({ ...across, type: "rect", x1: shade.end, fillcolor: colour, opacity, layer: "below", line: { width: 0 } });
     }
     const x = Math.max(shade.start, from), width = (Math.min(shade.label.length, 24) * 7 + 10) * perPixel;
     const left = Math.min(x, to - width), row = rowEnds.findIndex((end) => end <= left);
@@ -153,7 +153,7 @@ function draw(range) {
   const whole = figure.panels.reduce((sum, panel) => sum + heightOf(panel) + TITLE_HEIGHT, 0);
   const layout = {
     height: whole + 130,
-    margin: { l: 110, r: 60, t: 84, b: 46, autoexpand: false },
+    margin: { l: 110, r: 84, t: 84, b: 46, autoexpand: false },
     font: { family: "system-ui, sans-serif", size: 12, color: "#222" },
     hovermode: "x unified",
     legend: { orientation: "h", x: 0, y: 1, yref: "container", yanchor: "top" },

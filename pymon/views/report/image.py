@@ -76,7 +76,7 @@ def _draw(figure: Figure, summary: Summary) -> Canvas:
         else:
             _draw_lines(own, panel, unit_s)
         for shade in figure.shades:
-            _draw_shade(own, shade, unit_s)
+            _draw_shade(own, shade, unit_s, tint=panel.heat is None)
         own.set_xlim(0, figure.seconds / unit_s)
         own.tick_params(length=2, labelbottom=panel is figure.panels[-1])
         axes.append(own)
@@ -150,11 +150,11 @@ def _draw_heat(axes: Axes, panel: Panel, heat: Heat, end: float) -> None:
         bar.ax.tick_params(length=2, labelsize=7)
 
 
-def _draw_shade(axes: Axes, shade: Shade, unit_s: float) -> None:
+def _draw_shade(axes: Axes, shade: Shade, unit_s: float, tint: bool) -> None:
     colour = model.SHADES.get(shade.kind, "#333333")
     if shade.end == shade.start or shade.kind == "attempt":
         axes.axvline(shade.start / unit_s, color=colour, linewidth=0.6, linestyle=":")
-    if shade.end > shade.start:
+    if tint and shade.end > shade.start:
         alpha = 0.04 if shade.kind == "attempt" else 0.11
         axes.axvspan(
             shade.start / unit_s, shade.end / unit_s, color=colour, alpha=alpha, linewidth=0

@@ -1,0 +1,84 @@
+"""Following a recording that grows. tests/cluster has the screen, on a real job."""
+
+import json
+import time
+
+from pymon.analysis.summarize import summarize_all
+from pymon.store import find, seal_folder
+from pymon.store.following import Follower
+from pymon.views.live.board import Board
+from pymon.views.live.screen import frame
+from pymon.views.page import Terminal
+from tests.unit.logs.made_logs import SAMPLES, csv
+from tests.unit.store.made_recordings import Made, now_ms, tick, ticks
+
+
+def append(made, text):
+    with made.journal.open("a") as file:
+        file.write(text)
+
+
+def test_each_row_comes_once_across_torn_lines_and_sealing(tmp_path):
+    made = Made(tmp_path).sampled(ticks(2, 10))
+    follower = Follower(made.path)
+
+    def news():
+        return [
+            it
+            for name, _, rows in follower.news()
+            if name == "gpu"
+            for it in rows["util_pct"].to_pylist()
+        ]
+
+    assert news() == [10] * 4
+    # What has been read is never read again, so damage to it goes unnoticed.
+    whole = made.journal.read_bytes()
+    made.journal.write_bytes(b"?" * len(whole) + tick(15, 20)[:40].encode())
+    assert news() == [20]
+    made.journal.write_bytes(whole + (tick(15, 20) + tick(17, 99, partial=1)).encode())
+    assert news() == [20]
+    append(made, tick(20, 30) + tick(21, 40, partial=1))
+    seal_folder(made.path)
+    assert (news(), news()) == ([30, 30, 40, 40], [])
+
+
+def test_a_pipe_gets_samples_a_word_on_quiet_nodes_and_the_summary(pymon):
+    start = now_ms() - 100_000
+    made = Made(pymon.root, start=start).sampled(ticks(2, start=start), interval_s=5)
+    watch = pymon.start("watch", "100", "--json")
+    lines = map(json.loads, watch.stdout)
+
+    def until(kind):
+        seen = [next(lines)]
+        while seen[-1]["type"] != kind:
+            seen.append(next(lines))
+        return seen
+
+    *rows, quiet = until("status")
+    assert [it["util_pct"] for it in rows if it["type"] == "gpu"] == [50] * 4
+    assert (quiet["state"], quiet["node"]) == ("quiet", "c1")
+    append(made, tick(0, 70, start=now_ms()))
+    assert until("status")[-1]["state"] == "heard"
+    made.ended(state="COMPLETED", end_ms=now_ms())
+    assert until("summary")[-1]["gpus"][0]["samples"] == 3
+    assert watch.wait() == 0
+
+
+def test_a_log_gives_its_samples_and_its_summary(pymon):
+    lines = pymon("watch", "-", input=csv()).stdout.splitlines()
+    assert sum(" util_pct=" in line for line in lines) == 2 * SAMPLES
+    assert any(line.startswith("Verdict") for line in lines)
+
+
+def test_a_large_job_fits_the_screen_with_its_quiet_node_in_sight(tmp_path):
+    start, names = now_ms() - 100_000, [f"n{n}" for n in range(30)]
+    made = Made(tmp_path, start=start, nodes=names)
+    for name in names:
+        made.sampled(ticks(5 if name == "n29" else 20, gpus=8, start=start), node=name)
+    board = Board(find(made.path)[0])
+    for news in Follower(made.path).news():
+        board.add(*news)
+    lines = frame([board], summarize_all([board.run()]), time.time(), Terminal(), 24).splitlines()
+    assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True)
+    assert any(line.startswith("n29") and "QUIET" in line for line in lines)
+    assert any(line.startswith("n0 ") and "50%  ▄▄▄▄▄▄▄▄" in line for line in lines)
