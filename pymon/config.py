@@ -63,11 +63,12 @@ def site_file() -> str:
     return os.environ.get("PYMON_CONFIG", SITE_FILE)
 
 
-def load_config() -> Config:
+def load_config(with_users_file: bool = True) -> Config:
     """The site's file, then the user's over it."""
     settings: dict[str, Any] = {}
     problems: list[str] = []
-    for path, allowed in ((site_file(), set(_CHECKS)), (expand(USER_FILE), _USERS_MAY_SET)):
+    users = [(expand(USER_FILE), _USERS_MAY_SET)] if with_users_file else []
+    for path, allowed in [(site_file(), set(_CHECKS)), *users]:
         for key, value in _read(path, problems).items():
             if key not in allowed:
                 known = ", ".join(sorted(allowed))

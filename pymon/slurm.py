@@ -3,12 +3,15 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pymon.config import load_config
 
 TIMEOUT_S = 10.0
+_LONG_TIMEOUT_S = 300.0  # For a month of a whole cluster's jobs
 # A longer list of ids nears the kernel's limit for one argument, so the user's jobs are asked for.
 MOST_IDS = 5000
 FINAL_STATES = frozenset(
@@ -87,6 +90,15 @@ class Answer:
         return not self.absent and self.failure is None
 
 
+class GpuUse(NamedTuple):
+    raw_id: str
+    cluster: str
+    user: str | None
+    account: str | None
+    partition: str | None
+    gpu_hours: float
+
+
 def queue(ids: Collection[str]) -> Answer:
     """What this cluster's controller knows of the jobs. It forgets them minutes after their end."""
     separator = _separator()
@@ -118,6 +130,33 @@ def accounting(ids: Collection[str]) -> Answer:
     return Answer(_rows(text, separator, list(fields)))
 
 
+def gpu_use(
+    since_s: float, until_s: float, everyone: bool, cluster: str | None
+) -> tuple[list[GpuUse] | None, str | None]:
+    """Each attempt with GPUs that ended in that time; or None, with why if sacct failed."""
+    separator = _separator()
+    options = ["--noheader", "--parsable2", "--allocations", "--duplicates"]
+    options += ["--allusers" if everyone else f"--user={os.getuid()}"]
+    options += [f"--clusters={cluster}"] if cluster else []
+    options += [f"--starttime={time.strftime('%FT%T', time.localtime(since_s))}", "--endtime=now"]
+    options += [f"--delimiter={separator}"]
+    options += ["--format=JobIDRaw,Cluster,User,Account,Partition,End,ElapsedRaw,AllocTRES"]
+    try:
+        text = _ask("sacct", *options, timeout_s=_LONG_TIMEOUT_S)
+    except _Unanswered as error:
+        return None, error.answer().failure
+    uses = []
+    for cells in (line.split(separator) for line in text.splitlines()):
+        gpus = re.search(r"(?:^|,)gres/gpu=([0-9]+)", cells[-1])
+        if len(cells) == 8 and gpus and cells[5].isdecimal() and cells[6].isdecimal():
+            raw_id, its_cluster, *names, end_s, elapsed_s, _ = cells
+            user, account, partition = (name or None for name in names)
+            hours = int(gpus[1]) * int(elapsed_s) / 3600
+            if since_s <= int(end_s) <= until_s and hours:
+                uses.append(GpuUse(raw_id, its_cluster, user, account, partition, hours))
+    return uses, None
+
+
 def local_cluster() -> str | None:
     """The name of the cluster that squeue answers for, if possible without a request."""
     if name := os.environ.get("SLURM_CLUSTER_NAME"):
@@ -147,7 +186,7 @@ class _Unanswered(Exception):
         return Answer(absent=True) if self.absent else Answer(failure=str(self))
 
 
-def _ask(command: str, *arguments: str) -> str:
+def _ask(command: str, *arguments: str, timeout_s: float | None = None) -> str:
     program = shutil.which(command)
     if not program and (folder := load_config().slurm_bin):
         program = shutil.which(command, path=folder)
@@ -164,10 +203,10 @@ def _ask(command: str, *arguments: str) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env={**environment, "SLURM_TIME_FORMAT": "%s"},
-            timeout=TIMEOUT_S,
+            timeout=timeout_s or TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        raise _Unanswered(f"{command} did not answer in {TIMEOUT_S:g} s") from None
+        raise _Unanswered(f"{command} did not answer in {timeout_s or TIMEOUT_S:g} s") from None
     except OSError as error:
         raise _Unanswered(f"{command} could not be run: {error.strerror}") from None
     complaint = done.stderr.decode(errors="replace").strip()

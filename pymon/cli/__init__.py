@@ -18,6 +18,7 @@ _COMMANDS = {
     "plot": ("pymon.cli.plot", "Write a job's report as a page or a figure."),
     "watch": ("pymon.cli.watch", "Follow a job live."),
     "compare": ("pymon.cli.compare", "Set runs side by side: did it help, and does it scale?"),
+    "usage": ("pymon.cli.usage", "Add up many jobs, and rank those that lost most."),
     "list": ("pymon.cli.listing", "List your recorded jobs, newest first."),
     "path": ("pymon.cli.path", "Print the folder that holds a job's Parquet files."),
     "run": ("pymon.cli.run", "Run a command and record it, with or without Slurm."),
@@ -25,6 +26,7 @@ _COMMANDS = {
     "tee": ("pymon.cli.tee", "Pass a pipe through, and record metrics from its lines."),
     "export": ("pymon.cli.export", "Write a job's rows as CSV or Parquet, or send them to W&B."),
     "import": ("pymon.cli.importing", "Turn nvidia-smi's or dcgmi's logs into Parquet."),
+    "prune": ("pymon.cli.prune", "Remove your old recordings."),
     "doctor": ("pymon.cli.doctor", "Check this site's install, and give the fix for each fault."),
 }
 

@@ -33,7 +33,8 @@ def command(patterns: tuple[str, ...]) -> None:
     Each named group is a metric, and one named `step` is the step.
 
     \b
-      python -u train.py | pymon tee --pattern 'step (?P<step>\\d+).*loss (?P<loss>\\S+)'
+      python -u train.py |
+        pymon tee --pattern 'step (?P<step>\\d+).*loss (?P<loss>\\S+)'
     """
     compiled, mistake = [], None
     try:

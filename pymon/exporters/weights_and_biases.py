@@ -31,7 +31,10 @@ def import_wandb() -> Any:
         wandb = None
     # Without the package, its own output folder in the working directory is imported instead.
     if not hasattr(wandb, "init"):
-        raise PymonError("wandb is not installed. Install it: pip install 'slurm-pymon[wandb]'")
+        raise PymonError(
+            "wandb is not installed. In a Python environment of your own, run: "
+            "pip install 'slurm-pymon[wandb]'"
+        )
     return wandb
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import pymon
+from pymon.config import load_config
 from pymon.sampler import rows
 from pymon.sampler.allocation import Allocation
 from pymon.sampler.clock import Clock
@@ -13,7 +14,7 @@ from pymon.sampler.host import Host
 from pymon.sampler.identity import Identity, whole_number
 from pymon.sampler.keeper_link import Blame
 from pymon.sampler.rows import EventLog, Row
-from pymon.sampler.storage import Storage, load_site_config
+from pymon.sampler.storage import Storage
 
 if TYPE_CHECKING:
     from pymon.sampler.gpu.driver import Driver
@@ -36,7 +37,8 @@ class Recorder:
         if restarts := whole_number(environ.get("PYMON_RESTARTS")):
             reason = environ.get("PYMON_RESTART_REASON", "it stopped")
             log.add("sampler_restarted", f"The sampler was restarted: {reason}", restarts)
-        config, allocation, job = load_site_config(), Allocation(environ), Identity(environ)
+        config = load_config(with_users_file=False)  # That lies in a home, which may hang.
+        allocation, job = Allocation(environ), Identity(environ)
         self._host = Host(environ, clock.start_since_boot_s, log)
         self._storage = Storage(environ, config, clock, log)
         self._driver: Driver | None = None

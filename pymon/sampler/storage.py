@@ -24,18 +24,6 @@ _STALLED_AFTER_S = 10.0
 _ASK_AGAIN_AFTER_S = (0.5, 1, 2, 5, 20, 60, 300)
 
 
-def load_site_config() -> Config:
-    """Without the user's file, which lies in a home that may hang. Call it before any thread."""
-    home = os.environ.get("HOME")
-    os.environ["HOME"] = os.devnull
-    try:
-        return load_config()
-    finally:
-        del os.environ["HOME"]
-        if home is not None:
-            os.environ["HOME"] = home
-
-
 class Storage:
     def __init__(
         self, environ: Mapping[str, str], site: Config, clock: Clock, log: EventLog

@@ -33,6 +33,11 @@ def open_run(recording: Recording) -> Run:
         raise
     except PymonError:
         pass  # Journals are read as they are.
+    return read_as_it_is(recording)
+
+
+def read_as_it_is(recording: Recording) -> Run:
+    """Without sealing, so without writing."""
     return Run(
         _Folder(recording),
         job=recording.job,

@@ -51,9 +51,9 @@ def _draw(figure: Figure, summary: Summary) -> Canvas:
     legend_in = 0.17 * -(-len(named) // 6) if len(named) > 1 else 0.0
     top_in = 0.42 + 0.15 * len(heading) + legend_in + (0.3 if figure.shades else 0.0)
     to_fit_in = (_PAGE_IN - top_in) / max(len(figure.panels), 1) - _TITLE_IN
-    panel_in = min(max(to_fit_in, 0.42), 1.0)
+    panel_in = min(max(to_fit_in, 0.36), 1.0)
     heights = [
-        min(max(0.13 * len(it.heat.labels), 0.15), 1.4 * panel_in) if it.heat else panel_in
+        min(max(0.13 * len(it.heat.labels), 0.15), 1.2 * panel_in) if it.heat else panel_in
         for it in figure.panels
     ]
     whole_in = top_in + sum(heights) + _TITLE_IN * len(heights) + 0.45

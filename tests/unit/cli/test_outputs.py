@@ -126,5 +126,5 @@ def test_wandb_gets_one_run_under_the_jobs_id_that_goes_on_over_a_requeue(pymon,
 
 def test_without_wandb_the_message_names_the_install_command(pymon, made):
     (pymon.home / "wandb.py").write_text("raise ImportError")
-    result = pymon("export", "--to", "wandb")
+    result = pymon("export", "--to", "wandb", env={"PYTHONPATH": str(pymon.home)})
     assert (result.returncode, "pip install 'slurm-pymon[wandb]'" in result.stderr) == (1, True)

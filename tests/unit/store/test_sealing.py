@@ -62,7 +62,7 @@ def test_the_first_reader_seals_an_ended_job_and_no_other(made):
     assert not pymon.load(job).ended
     assert len(data_files(job)) == 2
     assert pymon.load(job.ended("c1")).ended
-    assert len(data_files(job)) == 8
+    assert len(data_files(job)) == 4
 
 
 @pytest.mark.parametrize("step", [0, 2, 4, 5])
@@ -159,10 +159,10 @@ def test_sealed_files_are_as_open_as_their_folder(made, folders, files):
 def test_a_damaged_file_is_named_and_the_good_ones_are_read(made, left):
     job = made().sampled().sampled(node="c2")
     store.seal_folder(job)
-    path = job.path / SEALED[1]
+    path = job.path / SEALED[0]
     path.unlink() if left is None else path.write_bytes(left)
     run = pymon.load(job)
-    assert run.quality.damaged_files == (SEALED[1],)
+    assert run.quality.damaged_files == (SEALED[0],)
     assert run.gpu["node"].to_pylist() == ["c2"] * 6
     assert len(run.host) == 6
 
@@ -171,7 +171,7 @@ def test_a_flipped_bit_costs_its_row_group_and_gives_no_wrong_number(made, monke
     monkeypatch.setattr(parquet, "ROW_GROUP_ROWS", 1)
     job = made().sampled(tick(5, 10) + tick(10, 20) + tick(11, 30, partial=1))
     store.seal_folder(job)
-    path = job.path / SEALED[1]
+    path = job.path / SEALED[0]
     column = pq.read_metadata(path).row_group(0).column(6)
     assert column.path_in_schema == "util_pct"
     content = bytearray(path.read_bytes())
@@ -179,13 +179,13 @@ def test_a_flipped_bit_costs_its_row_group_and_gives_no_wrong_number(made, monke
     path.write_bytes(content)
     run = pymon.load(job)
     assert run.gpu["util_pct"].to_pylist() == [30, 30]
-    assert run.quality.damaged_files == (SEALED[1],)
+    assert run.quality.damaged_files == (SEALED[0],)
 
 
 def test_parquet_with_other_columns_is_read_and_a_newer_format_is_refused(made):
     job = made().sampled()
     store.seal_folder(job)
-    path = job.path / SEALED[1]
+    path = job.path / SEALED[0]
     rows = pq.read_table(path).drop_columns("power_w").append_column("fan_pct", pa.array([1] * 6))
     pq.write_table(rows, path)
     run = pymon.load(job)

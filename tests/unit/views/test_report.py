@@ -18,7 +18,8 @@ from tests.unit.analysis.made_runs import at, busy_gpu, gpu, job, log, task
 from tests.unit.analysis.realistic import training_job
 
 HOSTILE = "</script><b>$\\frac$ <img src=x> &amp; %{x}"
-RANGES = "() => Object.keys(chart.layout).filter(it => /^xaxis/.test(it)).map(it => chart.layout[it].range)"
+RANGES = """() => Object.keys(chart.layout)
+    .filter(it => /^xaxis/.test(it)).map(it => chart.layout[it].range)"""
 
 
 def html(*runs):
@@ -104,7 +105,8 @@ def test_a_week_of_eight_gpus_is_small_and_keeps_one_samples_dip_and_peak(show):
     text = html(type(run).from_tables({"gpu": changed, "host": run.host, "metrics": run.metrics}))
     assert len(text.encode()) < 8_000_000
     page = show(text)
-    drawn = "axis => chart.data.filter(it => it.yaxis == axis).flatMap(it => it.y).filter(it => it !== null)"
+    drawn = """axis => chart.data
+        .filter(it => it.yaxis == axis).flatMap(it => it.y).filter(it => it !== null)"""
     assert min(page.evaluate(drawn, "y")) == pytest.approx(3, abs=0.01)
     assert max(page.evaluate(drawn, "y5")) == pytest.approx(999, abs=0.1)
     assert page.evaluate("() => chart.data.find(it => it.name).x.length") < 600

@@ -1,0 +1,128 @@
+"""`pymon usage`."""
+
+import os
+import re
+import sys
+import time
+
+import click
+
+from pymon.cli.ages import moment
+from pymon.cli.loading import progress_bar, site_rules
+from pymon.cli.options import location_options, not_empty
+from pymon.cli.output import STDOUT, kind_of, writing
+from pymon.config import expand, load_config
+from pymon.errors import UsageError
+
+_GROUPINGS = ("user", "account", "partition", "gpu-model", "finding", "job")
+_FORMATS = ("csv", "parquet", "html", "json")
+
+
+def _shard(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    parts = re.fullmatch(r"([0-9]{1,9})/([1-9][0-9]{0,8})", text)
+    if not parts or int(parts[1]) > int(parts[2]):
+        raise click.BadParameter(f"{text!r} is no share. Write 3/8, counting 0 to 7 or 1 to 8.")
+    return int(parts[1]) % int(parts[2]), int(parts[2])
+
+
+@click.command("usage")
+@click.option(
+    "--since",
+    default="30d",
+    show_default=True,
+    metavar="AGE",
+    callback=moment,
+    help="Jobs that ended since then: 30d, 12h or 2026-01-31.",
+)
+@click.option("--until", metavar="AGE", callback=moment, help="And before then.")
+@click.option(
+    "--by",
+    type=click.Choice(_GROUPINGS),
+    metavar="WHAT",
+    help=f"{', '.join(_GROUPINGS)}.  [default: job; with --all, user]",
+)
+@click.option("--all", "everyone", is_flag=True, help="Every user's jobs that you may read.")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(min=0),
+    default=20,
+    metavar="N",
+    help="Rows in the text table; 0 shows all.  [default: 20]",
+)
+@click.option("--json", "as_json", is_flag=True, help="The same as --to json.")
+@click.option("--to", type=click.Choice(_FORMATS), help="By default, as -o ends.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(readable=False),
+    callback=not_empty,
+    help="Write a .csv, .parquet, .html or .json file.",
+)
+@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="[default: all cores]")
+@click.option(
+    "--shard",
+    metavar="I/N",
+    callback=_shard,
+    help="Analyse one of N shares, as a task of a Slurm array. A later run has them all.",
+)
+@location_options
+def command(
+    since: float,
+    until: float | None,
+    by: str | None,
+    everyone: bool,
+    limit: int,
+    as_json: bool,
+    to: str | None,
+    output: str | None,
+    workers: int | None,
+    shard: tuple[int, int] | None,
+    cluster: str | None,
+    root: str | None,
+) -> None:
+    """Say where many jobs' GPU-hours went, and which jobs lost most.
+
+    Each ended job is analysed once. The result is kept in ~/.cache/pymon until the job's data or
+    the rules change.
+    """
+    from pymon.usage.folders import roots_of_everyone
+    from pymon.usage.gathering import Scope, gather
+    from pymon.usage.totals import add_up
+    from pymon.views import usage as views
+    from pymon.views.page import Terminal
+
+    to = "json" if as_json else to or (output and kind_of(output, _FORMATS))
+    if to in ("parquet", "html") and not output:
+        output = f"pymon-usage.{to}"
+    if since >= (until := until or time.time()):
+        raise UsageError("--since must be earlier than --until, and than now.")
+    config = load_config(with_users_file=not everyone)
+    config = config._replace(dir=root) if root else config
+    if root and "%u" not in root and not os.path.isdir(expand(root)):
+        raise UsageError(f"There is no folder {root}.")
+    roots = roots_of_everyone(config) if everyone else []
+    roots = [os.path.abspath(it) for it in (config.root, *roots)]
+    scope = Scope(
+        roots=roots, everyone=everyone, cluster=cluster, since_s=since, until_s=until, shard=shard
+    )
+    with progress_bar("Analysing") as progress:
+        gathered = gather(scope, site_rules(), workers or len(os.sched_getaffinity(0)), progress)
+    usage = add_up(scope, gathered, by or ("user" if everyone else "job"))
+    if not to:
+        click.echo(views.to_text(usage, Terminal.of(sys.stdout), limit))
+        return
+    with writing(output or STDOUT) as file:
+        if to in ("json", "html"):
+            file.write(
+                (views.to_json(usage) + "\n" if to == "json" else views.to_html(usage)).encode()
+            )
+        else:
+            from pymon.exporters.tables import write_csv, write_parquet
+
+            (write_csv if to == "csv" else write_parquet)([views.to_arrow(usage)], file)
