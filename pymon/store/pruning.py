@@ -85,7 +85,7 @@ def _entries(root: Path, cluster: str | None) -> Iterator[Path]:
 
 
 def _measure(folder: Path) -> tuple[int, float]:
-    """Its bytes, and when a sampler last wrote to it. Readers' files come later, and do not count."""
+    """Its bytes, and when a sampler last wrote to it. Readers' later files do not count."""
     size, sampled_s = 0, 0.0
     for parent, _, names in os.walk(folder):
         for name in names:

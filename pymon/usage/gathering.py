@@ -85,7 +85,8 @@ def gather(
 
 
 def _find(scope: Scope, found: Gathered) -> tuple[dict[str, Folder], list[str]]:
-    folders, read_roots, seen = {}, [], set()
+    folders: dict[str, Folder] = {}
+    read_roots, seen = [], set()
     for root in scope.roots:
         try:
             # Two homes can be one folder, by a link of the site's.

@@ -1,4 +1,4 @@
-"""Analyses folders on all cores. One that crashes its worker, or takes too long, costs only itself."""
+"""Analyses folders on all cores. One that crashes or stalls its worker costs only itself."""
 
 import multiprocessing
 import resource

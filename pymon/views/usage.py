@@ -1,7 +1,7 @@
 """Usage across jobs as text, JSON, a table of rows, or a page."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -150,7 +150,9 @@ def _table(rows: list[Row], by: str, with_names: bool = False) -> list[list[str]
     def shown(row: Row, key: str) -> str:
         return "-" if row.get(key) is None else words.amount(row[key])
 
-    columns = {by.replace("gpu-", "GPU ").capitalize(): lambda row: row[key_of(by)] or "(none)"}
+    columns: dict[str, Callable[[Row], str]] = {
+        by.replace("gpu-", "GPU ").capitalize(): lambda row: row[key_of(by)] or "(none)"
+    }
     if by == "job":
         columns["User"] = lambda row: row["user"]
         columns |= {"Name": lambda row: row["name"] or ""} if with_names else {}
