@@ -102,7 +102,7 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
 
-.PHONY: lint test test-all test-cgroup2 test-gpu fuzz demo
+.PHONY: lint test test-all test-cgroup2 test-gpu fuzz bench demo
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check
@@ -145,3 +145,13 @@ test-gpu: $(VENV)/ready
 
 demo: $(VENV)/ready
 	docker/demo
+
+# The peers get an environment of their own: they pin their own nvidia-ml-py.
+$(BUILD)/peers/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check nvitop gpustat
+	touch $@
+
+# BENCH names some of them. SCALE=10 makes the data ten times as large.
+bench: $(VENV)/ready $(BUILD)/peers/ready $(BUILD)/pymon-keeper
+	$(BIN)/python -m tests.benchmarks --build $(BUILD) --scale $(or $(SCALE),1) $(BENCH)

@@ -1,0 +1,31 @@
+"""`make bench`: each pair side by side, and their ratio. docs/performance.md has the method."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks import launching, reading, sampling
+from tests.benchmarks.measuring import Bench
+
+BENCHMARKS = {
+    "tick": sampling.cpu_per_tick,
+    "memory": sampling.memory,
+    "launch": launching.delays,
+    "bytes": reading.bytes_per_sample,
+    "large-summary": reading.large_summary,
+    "small-summary": reading.small_summary,
+    "log": reading.log,
+    "usage": reading.usage,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+parser.add_argument("--build", type=Path, required=True)
+parser.add_argument("--scale", type=int, default=1)
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - BENCHMARKS.keys():
+    parser.error(f"there is no {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}")
+print("The GPUs and all data are simulated.")
+for name in arguments.names or BENCHMARKS:
+    with tempfile.TemporaryDirectory(prefix="pymon-bench-") as scratch:
+        BENCHMARKS[name](Bench(Path(scratch), arguments.build.absolute(), arguments.scale))

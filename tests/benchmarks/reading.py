@@ -1,0 +1,143 @@
+"""Storing and reading: Parquet's size, summaries, logs and usage."""
+
+import os
+import shutil
+import sys
+
+import numpy as np
+import pandas
+import pyarrow as pa
+
+from pymon.store.parquet import ROW_GROUP_ROWS, Writer
+from tests.benchmarks.measuring import PYMON, report
+from tests.unit.analysis.made_runs import START
+from tests.unit.analysis.realistic import training_job
+from tests.unit.store.made_recordings import Made, write_json
+
+DAY_S = 86400
+TEN_FIELDS = (
+    "timestamp, index, name, utilization.gpu [%], utilization.memory [%], memory.total [MiB], "
+    "memory.used [MiB], power.draw [W], clocks.current.sm [MHz], temperature.gpu\n"
+)
+PANDAS_MEANS = """
+import pandas, sys
+pandas.read_parquet(sys.argv[1]).groupby("gpu_uuid").mean(numeric_only=True)
+"""
+PANDAS_LOG = """
+import pandas, sys
+rows = pandas.read_csv(sys.argv[1], skipinitialspace=True)
+for name in rows.columns:
+    if "[" in name:
+        rows[name] = rows[name].str.rstrip(" %MiBWHz").astype(float)
+"""
+READ_LOG = "import pymon, sys; pymon.load(sys.argv[1]).gpu"
+
+
+def in_turns(rows):
+    """As a sampler writes them."""
+    return rows.sort_by([("time", "ascending"), ("gpu_index", "ascending")])
+
+
+def recording(root, nodes, gpus, seconds):
+    """A sealed job. Every node has the first one's readings, under its own names."""
+    start = round(START.timestamp() * 1000)
+    names = [f"node{n + 1}" for n in range(nodes)]
+    made = Made(root, start=start, nodes=names, gpus=nodes * gpus, cpus=8 * nodes)
+    run = training_job(1, gpus, seconds)
+    tables = {"gpu": in_turns(run.gpu), "host": run.host}
+    del run
+    for number, node in enumerate(names):
+        uuids = [f"GPU-{number:08x}-5f1c-4000-8000-{n:012x}" for n in range(gpus)]
+        described = [{"index": n, "uuid": it, "name": "NVIDIA H100"} for n, it in enumerate(uuids)]
+        stream = f"{node}.0.{start}"
+        write_json(made.path / "nodes" / f"{stream}.json", interval_s=5, gpus=described)
+        made.ended(node, state="COMPLETED", end_ms=start + 1000 * seconds)
+        for table, rows in tables.items():
+            (made.path / table).mkdir(exist_ok=True)
+            with (made.path / table / f"{stream}.parquet").open("wb") as file:
+                writer = Writer(file, table)
+                for first in range(0, len(rows), ROW_GROUP_ROWS):
+                    part = rows.slice(first, ROW_GROUP_ROWS)
+                    part = part.set_column(1, "node", pa.repeat(node, len(part)))
+                    if table == "gpu":
+                        part = part.set_column(
+                            4, "gpu_uuid", pa.array(uuids).take(part["gpu_index"])
+                        )
+                    writer.add(part)
+                writer.finish(node, 0)
+    return made.path
+
+
+def ten_field_csv(rows):
+    frame = rows.to_pandas()
+    stamps = frame.time + pandas.to_timedelta(3 * frame.gpu_index, unit="ms")
+    cells = zip(
+        stamps.dt.strftime("%Y/%m/%d %H:%M:%S.%f"),
+        *(frame[it] for it in ("gpu_index", "util_instant_pct", "memory_util_pct")),
+        *(frame[it] for it in ("memory_used_mib", "sm_clock_mhz", "temperature_c")),
+        frame.power_w + np.random.default_rng(0).random(len(frame)) / 10,
+        strict=True,
+    )
+    return "".join(
+        f"{when[:-3]}, {n}, NVIDIA H100 80GB HBM3, {util} %, {busy:.0f} %, 81559 MiB, {mib} MiB, "
+        f"{watts:.2f} W, {mhz} MHz, {celsius}\n"
+        for when, n, util, busy, mib, mhz, celsius, watts in cells
+    )
+
+
+def bytes_per_sample(bench):
+    [path] = recording(bench.scratch, 1, 8, bench.scale * DAY_S).glob("gpu/*")
+    rows = pa.parquet.read_table(path)
+    theirs = len(ten_field_csv(rows[:100_000])) / 100_000
+    ours = path.stat().st_size / len(rows)
+    report("Bytes per GPU sample", ours, theirs, "B", "nvidia-smi's ten fields", 1 / 3)
+
+
+def large_summary(bench):
+    folder = recording(bench.scratch, 8, 8, 3 * bench.scale * DAY_S)
+    commands = [(*PYMON, "summary", folder), (sys.executable, "-c", PANDAS_MEANS, folder / "gpu")]
+    what = f"Summary of 64 GPUs for {3 * bench.scale} days"
+    if bench.scale > 3:  # pandas would need more memory than a machine is likely to have.
+        [ours] = bench.side_by_side(commands[0], rounds=3)
+        print(f"{what}: {ours.seconds:.3g} s, {ours.mib:.0f} MiB")
+        return
+    ours, theirs = bench.side_by_side(*commands)
+    report(f"{what}, time", ours.seconds, theirs.seconds, "s", "pandas", 1)
+    report(f"{what}, memory", ours.mib, theirs.mib, "MiB", "pandas", 1)
+
+
+def small_summary(bench):
+    folder = recording(bench.scratch, 1, 1, 3600 * bench.scale)
+    bare = (sys.executable, "-c", "import pyarrow.parquet")
+    ours, theirs = bench.side_by_side((*PYMON, "summary", folder), bare, rounds=15)
+    what = f"Summary of one GPU for {bench.scale} h"
+    report(what, ours.seconds, theirs.seconds, "s", "importing pyarrow.parquet", 3)
+
+
+def log(bench):
+    path, day = bench.scratch / "gpu.csv", ten_field_csv(in_turns(training_job(1, 8, 43_000).gpu))
+    with path.open("w") as file:
+        file.write(TEN_FIELDS)
+        for date in pandas.date_range(START, periods=1000):
+            if file.tell() < bench.scale * 100e6:
+                file.write(day.replace(f"{START:%Y/%m/%d}", f"{date:%Y/%m/%d}"))
+    ours, theirs = bench.side_by_side(
+        *((sys.executable, "-c", code, path) for code in (READ_LOG, PANDAS_LOG)),
+        rounds=5 if bench.scale == 1 else 1,
+    )
+    what = f"Reading a log of {path.stat().st_size / 1e6:.0f} MB"
+    report(what, ours.seconds, theirs.seconds, "s", "pandas", 0.5)
+    print(f"    pymon {ours.mib:.0f} MiB; pandas {theirs.mib:.0f} MiB")
+
+
+def usage(bench):
+    """Two GPUs for an hour each. They are hard links, to spare the disk."""
+    count, first = 10_000 * bench.scale, recording(bench.scratch / "root", 1, 2, 3600)
+    for number in range(1, count):
+        copy = first.with_name(str(100 + number))
+        shutil.copytree(first, copy, copy_function=os.link if number % 30_000 else shutil.copy)
+        first = first if number % 30_000 else copy
+    command = (*PYMON, "usage", "--dir", bench.scratch / "root", "--since", "2026-01-01")
+    cold, warm = bench.cost(*command), bench.cost(*command)
+    report(f"Usage of {count:,} jobs, again", warm.seconds, cold.seconds, "s", "at first", 0.1)
+    print(f"    again {warm.mib:.0f} MiB; at first {cold.mib:.0f} MiB")
