@@ -36,7 +36,7 @@ $(BUILD)/gpu_monitor.so: $(PLUGIN_SOURCES) $(wildcard spank/*.h) spank/exports.m
 		$(PLUGIN_SOURCES) -ldl
 
 $(BUILD)/pymon-keeper: spank/keeper.c spank/keeper.h $(BUILD)/flags
-	$(COMPILE) -fPIE -pie -Wl,-z,now -o $@ $<
+	$(COMPILE) -pthread -fPIE -pie -Wl,-z,now -o $@ $<
 
 # Installing
 

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -27,7 +28,8 @@
 #define MOST_FAILED_STARTS 2
 #define START_PATIENCE_MS 120000 /* Python may load from a cold network file system. */
 #define STOP_PATIENCE_MS 1200    /* Less than the plugin gives the keeper. */
-#define STANDBY_POLL_MS 100
+#define STANDBY_POLL_MS 10000
+#define LOCK_THREAD_STACK (256 * 1024)
 #define WATCH_POLL_MS 1000
 #define MEMORY_FILE_FD 3
 #define MEMORY_FILE_SIZE 4096
@@ -256,6 +258,33 @@ static void keep_sampling(char *python)
 	notify(NOTICE_TROUBLE, text);
 }
 
+static void *take_lock(void *bell)
+{
+	while (flock(KEEPER_LOCK_FD, LOCK_EX) < 0)
+		poll(NULL, 0, 100);
+	close(*(int *)bell);
+	return NULL;
+}
+
+/* A lock cannot be polled, so a thread waits for it. Standing by then costs nothing. */
+static void stand_by(void)
+{
+	pthread_attr_t small;
+	pthread_t waiter;
+	int bell[2];
+
+	pthread_attr_init(&small);
+	pthread_attr_setstacksize(&small, LOCK_THREAD_STACK);
+	if (pipe2(bell, O_CLOEXEC) < 0 || pthread_create(&waiter, &small, take_lock, &bell[1]) != 0)
+		leave();
+	struct pollfd sources[] = {{.fd = bell[0], .events = POLLIN}, {.fd = stop_fd, .events = POLLIN}};
+	while (poll(sources, 2, STANDBY_POLL_MS) <= 0 || !sources[0].revents)
+		if (told_to_stop(0))
+			leave();
+	pthread_join(waiter, NULL);
+	close(bell[0]);
+}
+
 int main(int argc, char **argv)
 {
 	sigset_t all;
@@ -269,9 +298,8 @@ int main(int argc, char **argv)
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
 
-	while (flock(KEEPER_LOCK_FD, LOCK_EX | LOCK_NB) < 0)
-		if (told_to_stop(STANDBY_POLL_MS))
-			leave();
+	if (flock(KEEPER_LOCK_FD, LOCK_EX | LOCK_NB) < 0)
+		stand_by();
 	if (!told_to_stop(0))
 		keep_sampling(argv[1]);
 	/* Keep the lock, or each new step would begin the restarts again. */

@@ -18,21 +18,33 @@ def numbers(column: pa.ChunkedArray) -> Floats | None:
     """
     if column.null_count == len(column):
         return None
-    stored = np.float64 if pa.types.is_floating(column.type) else np.dtype(f"i{_width(column)}")
-    parts = [_chunk(chunk, stored) for chunk in column.chunks if len(chunk)]
+    parts = [_chunk(chunk).astype(float, copy=False) for chunk in column.chunks if len(chunk)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _width(column: pa.ChunkedArray) -> int:
-    return int(column.type.bit_width) // 8
+def numbers_in_turn(column: pa.ChunkedArray, turn: int) -> list[Floats] | None:
+    """`numbers(column)[n::turn]` for each n, dealt out a chunk at a time, while it is in cache."""
+    if column.null_count == len(column):
+        return None
+    hands = [np.empty(len(range(first, len(column), turn))) for first in range(turn)]
+    dealt = 0
+    for chunk in filter(len, column.chunks):
+        values = _chunk(chunk)
+        for first in range(min(turn, len(values))):
+            place, hand = divmod(dealt + first, turn)
+            own = values[first::turn]
+            hands[hand][place : place + len(own)] = own
+        dealt += len(values)
+    return hands
 
 
-def _chunk(chunk: pa.Array, stored: Any) -> Floats:
+def _chunk(chunk: pa.Array) -> NDArray[Any]:
     if chunk.null_count == len(chunk):
         return np.full(len(chunk), np.nan)
     validity, data = chunk.buffers()
     last = chunk.offset + len(chunk)
-    values: Floats = np.frombuffer(data, stored, last)[chunk.offset :].astype(float, copy=False)
+    stored = "f8" if pa.types.is_floating(chunk.type) else f"i{chunk.type.bit_width // 8}"
+    values = np.frombuffer(data, stored, last)[chunk.offset :]
     if chunk.null_count:
         bits = np.unpackbits(np.frombuffer(validity, np.uint8), count=last, bitorder="little")
         values = np.where(bits[chunk.offset :].view(bool), values, np.nan)

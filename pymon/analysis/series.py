@@ -1,13 +1,13 @@
 """A GPU's or a node's rows on a time axis: what time each stands for, and what none does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from pymon.analysis.arrays import Floats, Indices, numbers
+from pymon.analysis.arrays import Floats, Indices, numbers, numbers_in_turn
 
 AXIS_COLUMNS = ("time", "attempt", "duration_s")
 
@@ -90,35 +90,41 @@ def gpu_series(
     rows: pa.Table, interval_s: float | None
 ) -> Iterator[tuple[str | None, int | None, Series]]:
     """Each GPU's UUID, index and rows. The UUID tells GPUs apart, and failing that the index."""
-    columns = _numeric(rows)
-    index = columns.pop("gpu_index", None)
+    index = numbers(rows["gpu_index"])
     keys = np.zeros(len(rows)) if index is None else -1 - np.nan_to_num(index, nan=-1)
     if rows["gpu_uuid"].null_count < len(rows):
         encoded = rows["gpu_uuid"].dictionary_encode()
         codes = numbers(pa.chunked_array([chunk.indices for chunk in encoded.chunks]))
         assert codes is not None
         keys = np.where(np.isnan(codes), keys, codes + 1)
-    for chosen, last, count in _groups(keys):
-        own = _sane({name: np.ascontiguousarray(cells[chosen]) for name, cells in columns.items()})
-        uuid, number = rows["gpu_uuid"][last].as_py(), rows["gpu_index"][last].as_py()
-        yield uuid, number, Series(own, count, interval_s)
+    readings = rows.drop_columns(["gpu_index", "gpu_uuid"])
+    if turn := _turn(keys):  # The usual case: the GPUs take turns, and nothing need be sorted.
+        dealt = {name: numbers_in_turn(readings[name], turn) for name in readings.column_names}
+        places: Iterable[range | Indices] = (range(n, len(keys), turn) for n in range(turn))
+    else:
+        columns, places = _numeric(readings), _groups(keys)
+    for own in places:
+        if isinstance(own, range):
+            cells = {name: hands.pop(0) for name, hands in dealt.items() if hands}
+        else:
+            cells = {name: values[own] for name, values in columns.items()}
+        uuid, number = (rows[name][int(own[-1])].as_py() for name in ("gpu_uuid", "gpu_index"))
+        yield uuid, number, Series(_sane(cells), len(own), interval_s)
 
 
-def _groups(keys: Floats) -> Iterator[tuple[slice | Indices, int, int]]:
-    """Each key's rows, its last row and their count, in order of first appearance."""
-    if not len(keys):
-        return
-    repeats = np.flatnonzero(keys[1:257] == keys[0])
+def _turn(keys: Floats) -> int:
+    """After how many rows the keys repeat, if they do so throughout; else 0."""
+    repeats = np.flatnonzero(keys[1:257] == keys[:1])
     turn = int(repeats[0]) + 1 if len(repeats) else 0
-    if turn and len(set(keys[:turn])) == turn and (keys[turn:] == keys[:-turn]).all():
-        for first in range(turn):  # The usual case: the GPUs take turns, and nothing is sorted.
-            taken = range(first, len(keys), turn)
-            yield slice(first, None, turn), taken[-1], len(taken)
-        return
+    regular = turn and len(set(keys[:turn])) == turn and (keys[turn:] == keys[:-turn]).all()
+    return turn if regular else 0
+
+
+def _groups(keys: Floats) -> list[Indices]:
+    """Each key's rows, in order of first appearance."""
     order = np.argsort(keys, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-    for group in sorted(groups, key=lambda group: int(group[0])):
-        yield group, int(group[-1]), len(group)
+    return sorted(filter(len, groups), key=lambda group: int(group[0]))
 
 
 def _numeric(rows: pa.Table) -> dict[str, Floats]:

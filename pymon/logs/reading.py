@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
@@ -78,7 +79,7 @@ def _read(
             progress(file.tell() if size else source.bytes_read, size or None)
 
     source = text.Text(file, on_read)
-    blocks = (split_lines(block) for block in _while_searching(source, lambda: rows.count == 0))
+    blocks = map(split_lines, _while_searching(source, lambda: rows.count == 0))
     rows, opening = Rows(), []
     for lines in filter(len, blocks):
         opening.append(lines)
@@ -88,9 +89,16 @@ def _read(
     else:
         raise LogError(_why_no_format(opening))
     number = 1
-    for lines in chain(opening, filter(len, blocks)):
-        reader.read(lines, number, rows)
-        number += len(lines)
+    # One block is parsed while the next is read, unpacked and cut into lines.
+    with ThreadPoolExecutor(1) as parser:
+        parsing = None
+        for lines in chain(opening, filter(len, blocks)):
+            if parsing:
+                parsing.result()
+            parsing = parser.submit(reader.read, lines, number, rows)
+            number += len(lines)
+        assert parsing
+        parsing.result()
     if rows.count == 0 or (rows.first_bad_cell and options.columns and rows.skipped > rows.count):
         raise LogError(_why_no_rows(rows, layout, opening[-1], options))
     if layout and not layout.has("util_pct") and layout.known < len(layout.fields):

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -34,13 +35,19 @@ class Rows:
         """The rows of these cells, for each GPU with columns of its own; and which are sound."""
         sound = np.ones(len(next(iter(cells.values()))), bool)
         by_gpu: dict[int | None, Columns] = defaultdict(dict)
-        clocks: list[tuple[int, Times]] = []
         used = [(place, field) for place, field in enumerate(layout.fields) if field]
+        decimal_comma = layout.delimiter == ";"
+        timed = [(n, field) for n, field in used if field.target in (names.TIME, names.ELAPSED)]
+        # Times take as long as all other columns together, so they are read beside them.
+        beside = ThreadPoolExecutor(1)
+        clocks = {
+            n: beside.submit(times.read_times, cells[n], it, decimal_comma)
+            for n, it in sorted(timed, key=lambda pair: pair[1].rank)
+        }
+        beside.shutdown(wait=False)
         for place, field in sorted(used, key=lambda pair: pair[1].rank):
-            columns, decimal_comma = by_gpu[field.gpu], layout.delimiter == ";"
-            if field.target in (names.TIME, names.ELAPSED):
-                clocks.append((place, times.read_times(cells[place], field, decimal_comma)))
-            elif field.target in names.TEXTS:
+            columns = by_gpu[field.gpu]
+            if field.target in names.TEXTS:
                 columns.setdefault(field.target, self._intern(cells[place]))
             elif field.is_reading:
                 reader = self._readers.setdefault(
@@ -50,7 +57,7 @@ class Rows:
                 sound &= self._checked(values != BAD, layout.names[place], cells[place])
                 _merge(columns, field, values)
         if clocks:
-            place, clock = _best_clock(clocks)
+            place, clock = _best_clock([(n, it.result()) for n, it in clocks.items()])
             if clock.origin != times.DATE_ONLY or not np.isfinite(clock.seconds).any():
                 known = self.put_times(by_gpu[None], clock)
                 sound &= self._checked(known, layout.names[place], cells[place])

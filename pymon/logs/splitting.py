@@ -1,5 +1,7 @@
 """Lines → columns of cells."""
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,6 +25,8 @@ def split(lines: pa.Array, layout: Layout) -> tuple[Indices, Cells]:
         return _at_spaces(lines, layout, wanted)
     lines = _without_quotes(lines, layout)
     width = len(layout.fields)
+    with suppress(pa.ArrowInvalid):  # Most blocks have no line of another width.
+        return np.arange(len(lines)), _read(lines, layout.delimiter, width, wanted)
     counts = _count_cells(lines, layout.delimiter)
     if (counts != width).mean() > 0.4:
         lines, counts = _with_even_ends(lines, layout)
@@ -30,18 +34,25 @@ def split(lines: pa.Array, layout: Layout) -> tuple[Indices, Cells]:
     fitting = np.flatnonzero(counts == width)
     if not len(fitting):
         return fitting, {}
-    _, data = offsets_and_bytes(lines if len(fitting) == len(lines) else take(lines, fitting))
+    return fitting, _read(take(lines, fitting), layout.delimiter, width, wanted)
+
+
+def _read(lines: pa.Array, delimiter: str, width: int, wanted: list[int]) -> Cells:
+    _, data = offsets_and_bytes(lines)
     table = csv.read_csv(
         pa.BufferReader(pa.py_buffer(data)),
         csv.ReadOptions(column_names=[*map(str, range(width))], block_size=len(data) + 1),
-        csv.ParseOptions(delimiter=layout.delimiter, quote_char=False, ignore_empty_lines=False),
+        csv.ParseOptions(delimiter=delimiter, quote_char=False, ignore_empty_lines=False),
         csv.ConvertOptions(
             column_types=dict.fromkeys(map(str, wanted), pa.string()),
             include_columns=[*map(str, wanted)],
             check_utf8=False,
         ),
     )
-    return fitting, {place: table[str(place)].combine_chunks() for place in wanted}
+    columns = {place: table[str(place)] for place in wanted}
+    return {
+        n: it.chunk(0) if it.num_chunks == 1 else it.combine_chunks() for n, it in columns.items()
+    }
 
 
 def _count_cells(lines: pa.Array, delimiter: str) -> Indices:

@@ -46,10 +46,10 @@ class Text:
         """Each ends with a newline. One that holds only part of a line is empty."""
         rest = previous = b""
         for data in self._decoded():
-            data = rest + data
             # A CR at the very end may be half of a CRLF.
             end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-            block, rest = _cleaned(data[:end]), data[end:]
+            block = _cleaned(b"".join([rest, memoryview(data)[:end]])) if end else b""
+            rest = data[end:] if end else rest + data
             if len(rest) > LONGEST_LINE:
                 rest = rest.rstrip(b"\0")[:LONGEST_LINE] + b"\0"
             previous = (previous + block[-LONGEST_LINE:])[-LONGEST_LINE:]
@@ -77,12 +77,11 @@ class Text:
         source = opener(self._file) if opener else self._file  # type: ignore[operator]
         ended = False
         while not ended:
-            data = bytearray()
+            pieces, size = [], 0
             try:
-                while len(data) < BLOCK_BYTES and not ended:
-                    piece = source.read1(BLOCK_BYTES - len(data))
-                    data += piece
-                    ended = not piece
+                while size < BLOCK_BYTES and not ended:
+                    pieces.append(source.read1(BLOCK_BYTES - size))
+                    size, ended = size + len(pieces[-1]), not pieces[-1]
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
                 if opener is None or getattr(error, "errno", None):
                     raise
@@ -90,12 +89,12 @@ class Text:
                     "The compressed file is cut short or damaged; its start was read."
                 )
                 ended = True
-            self.bytes_read += len(data)
+            self.bytes_read += size
             if self.bytes_read > LARGEST_BYTES:
                 raise LogError(TOO_LARGE)
             self._on_read()
-            if data:
-                yield bytes(data)
+            if size:
+                yield b"".join(pieces)
 
 
 def _encoding(start: bytes) -> str:

@@ -7,7 +7,9 @@ from pymon.sampler.clock import Clock
 from pymon.sampler.keeper_link import Listener
 from pymon.sampler.recorder import Recorder
 
-_GLANCE_EVERY_S = 1.0
+_GLANCE_EVERY_S = 2.5
+# Waking is most of what a glance costs. A young job, which may end at any moment, gets more.
+_YOUNG_S, _YOUNG_GLANCE_EVERY_S = 10.0, 1.0
 _DRAIN_EVERY_S = 5.5  # The driver's ring holds about 12 s, and we may wake late.
 # A young job may be killed before its first tick, so it gets partial rows at these ages.
 _EARLY_ROWS_AT_S = (0.25, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
@@ -47,6 +49,10 @@ class Ticker:
                 self._act(frozen)
         self._finish()
 
+    @property
+    def _glance_s(self) -> float:
+        return _YOUNG_GLANCE_EVERY_S if self._awake_at < _YOUNG_S else _GLANCE_EVERY_S
+
     def _next_tick(self, now: float) -> float:
         """Always a multiple of the interval, so that lateness never adds up."""
         soonest = now + min(self._interval_s / 4, 0.5)
@@ -54,14 +60,15 @@ class Ticker:
 
     def _say_alive(self) -> None:
         now = self._clock.now()
-        if now - self._said_alive_at >= _GLANCE_EVERY_S / 2:
+        if now - self._said_alive_at >= _YOUNG_GLANCE_EVERY_S / 2:
             self._said_alive_at = now
-            keeper_link.say("alive", f"{_GLANCE_EVERY_S + self._hung_after_s:g}")
+            longest_sleep_s = min(_GLANCE_EVERY_S, self._interval_s) + _YOUNG_GLANCE_EVERY_S
+            keeper_link.say("alive", f"{longest_sleep_s + self._hung_after_s:g}")
 
     def _sleep(self) -> bool:
         """Until something is due. Returns whether we were frozen meanwhile."""
-        wake_at = self._glanced_at + _GLANCE_EVERY_S
-        if wake_at > self._tick_at - _GLANCE_EVERY_S / 4:
+        wake_at = self._glanced_at + self._glance_s
+        if wake_at > self._tick_at - self._glance_s / 4:
             wake_at = self._tick_at
         if self._early:
             wake_at = min(wake_at, self._early[0])
@@ -87,7 +94,7 @@ class Ticker:
             self._read(now, whole=True)
         elif self._listener.rows_asked and now >= self._partial_allowed_at():
             self._read(now, whole=False)
-        elif now >= self._glanced_at + _GLANCE_EVERY_S:
+        elif now >= self._glanced_at + self._glance_s:
             self._glanced_at = now
             self._recorder.glance()
             if now >= self._drained_at + _DRAIN_EVERY_S:

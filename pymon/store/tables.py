@@ -36,8 +36,9 @@ def conform(rows: pa.Table, table: str, columns: Sequence[str] | None = None) ->
     fields = [whole.field(name) for name in columns or whole.names]
     present = set(rows.column_names)
     arrays = []
+    nulls = cache(lambda kind: pa.nulls(len(rows), kind))  # Missing columns share their buffers.
     for field in fields:
-        cells = rows[field.name] if field.name in present else pa.nulls(len(rows), field.type)
+        cells = rows[field.name] if field.name in present else nulls(field.type)
         arrays.append(cells if cells.type == field.type else cells.cast(field.type))
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 

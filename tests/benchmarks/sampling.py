@@ -11,7 +11,7 @@ from pathlib import Path
 from tests import simulator
 from tests.benchmarks.measuring import report
 
-INTERVAL_S, TICKS = 5, 24
+INTERVAL_S, TICKS = 5, 12
 LOOP = """
 import sys, time
 {}
@@ -56,7 +56,8 @@ class Node:
         variables = {"JOB_ID": interval_ms, "INTERVAL_MS": interval_ms, "ROOT_PID": self.job.pid}
         variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7", "FOLDER": self._bench.scratch / "job"}
         env = {f"PYMON_{name}": str(it) for name, it in variables.items()}
-        line = 'exec "$0" "$1" 3<&0 4<>"$HOME/lock" 5>/dev/null'
+        line = 'exec "$0" "$1" 1<>"$HOME/lock" 2>/dev/null'
+        os.mkfifo(self._bench.scratch / "lock")
         keeper = self._bench.build / "pymon-keeper"
         keepers = []
         for _ in range(2):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 
 from pymon.analysis import words
 from pymon.analysis.host import NodeHistory
@@ -78,5 +77,6 @@ class Case:
 
 
 def usual(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return median(known) if known else None
+    """The median of those that are known."""
+    known = sorted(value for value in values if value is not None)
+    return (known[len(known) // 2] + known[(len(known) - 1) // 2]) / 2 if known else None
