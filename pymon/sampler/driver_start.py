@@ -10,6 +10,7 @@ from pymon.sampler.allocation import Allocation
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.keeper_link import Blame
 from pymon.sampler.rows import EventLog
+from pymon.sampler.thrift import without_library_search
 
 if TYPE_CHECKING:
     from pymon.sampler.gpu.driver import Driver
@@ -39,7 +40,8 @@ class DriverStart:
 
         def open_driver() -> None:
             try:
-                from pymon.sampler.gpu.driver import Driver
+                with without_library_search():
+                    from pymon.sampler.gpu.driver import Driver
             except (ImportError, AttributeError) as error:
                 message = f"pynvml cannot be used, so reinstall nvidia-ml-py: {error}"
                 self._log.add("driver_unavailable", message)

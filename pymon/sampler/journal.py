@@ -23,6 +23,10 @@ class Journal:
         self._unsynced = bytearray(header)
         self._written = 0
 
+    @property
+    def unsynced_bytes(self) -> int:
+        return len(self._unsynced)
+
     def add(self, text: bytes) -> None:
         self._unsynced += text
 

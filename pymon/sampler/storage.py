@@ -19,6 +19,7 @@ from pymon.sampler.rows import EventLog, Row
 # It counts toward the job's --mem. Eight GPUs at 5 s fill it in about three hours.
 BUFFER_BYTES = 4 << 20
 _SYNC_EVERY_S = 15.0
+_MOST_UNSYNCED_BYTES = 128 << 10  # They are held in memory until then.
 _RETRY_EVERY_S = 1.0
 _STALLED_AFTER_S = 10.0
 _ASK_AGAIN_AFTER_S = (0.5, 1, 2, 5, 20, 60, 300)
@@ -122,6 +123,7 @@ class Storage:
         sync = (
             closing
             or self._trouble is not None
+            or journal.unsynced_bytes > _MOST_UNSYNCED_BYTES
             or self._clock.now() - self._synced_at >= _SYNC_EVERY_S
         )
         journal.write(sync)

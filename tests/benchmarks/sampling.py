@@ -54,7 +54,7 @@ class Node:
     def start_keepers(self, interval_ms):
         """As in a batch job: one that runs the sampler, and one that stands by."""
         variables = {"JOB_ID": interval_ms, "INTERVAL_MS": interval_ms, "ROOT_PID": self.job.pid}
-        variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7", "FOLDER": self._bench.scratch / "job"}
+        variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7"}
         env = {f"PYMON_{name}": str(it) for name, it in variables.items()}
         line = 'exec "$0" "$1" 1<>"$HOME/lock" 2>/dev/null'
         os.mkfifo(self._bench.scratch / "lock")
@@ -107,7 +107,7 @@ def memory(bench):
     with busy_node(bench) as node:
         bare = [node.start(sys.executable, "-I", "-c", BARE, 0.2).pid]
         pids = node.start_keepers(interval_ms=2)
-        [journal] = bench.scratch.glob("job/journal/*.log")
+        [journal] = bench.scratch.glob(".local/share/pymon/*/*/journal/*.log")
         sizes, ticks = [], 0
         with journal.open("rb") as file:
             while ticks < 100_000:

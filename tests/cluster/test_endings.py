@@ -180,6 +180,28 @@ def test_a_preempted_job_is_one_history(cluster):
     assert [row["State"] for row in cluster.sacct(job, "State")] == ["PREEMPTED", "COMPLETED"]
 
 
+WEEK = f"""
+folder={ROOT}/$SLURM_JOB_ID/journal
+{{ printf '#pymon-journal\\t1\\tc1\\t0\\n#gpu\\ttime\\tgpu_index\\tutil_pct\\n#host\\ttime\\n'
+  python3 -c "
+import sys
+for tick in range(3024000):
+    sys.stdout.write((f'gpu\\t{{1700000000000 + 200 * tick}}\\t%d\\t50\\n' * 8) % tuple(range(8)))"
+}} >$folder/c1.0.1700000000000.log
+"""
+
+
+@pytest.mark.extended
+def test_a_weeks_journal_that_is_not_sealed_in_time_is_sealed_on_first_read(cluster):
+    job = cluster.submit(AWAIT_SAMPLER + WEEK, FAST, "-wc1", "--mem=4G")
+    assert cluster.state(job) == "COMPLETED"
+    assert f"job {job} was not sealed in time" in cluster.slurmd_log("c1")
+    assert leftovers(cluster) == []
+    count = f"import pymon; print(len(pymon.load({job}).gpu))"
+    assert cluster.run(["/opt/pymon/bin/python", "-c", count]).stdout == f"{8 * 3024000}\n"
+    assert cluster.run(f"ls -A {ROOT}/{job}/journal; rm -r {ROOT}/{job}").stdout == ""
+
+
 @pytest.mark.extended
 def test_a_node_that_dies_leaves_its_rows(cluster):
     job = cluster.submit(START + FOREVER, FAST, "--gres=gpu:1", "-w", "c2", "--no-requeue")

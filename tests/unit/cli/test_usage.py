@@ -3,8 +3,10 @@
 import io
 import json
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import pandas
 import pytest
@@ -179,3 +181,17 @@ def test_an_age_that_could_be_misread_removes_nothing(pymon, jobs, age):
     result = pymon("prune", f"--older-than={age}")
     assert (result.returncode, "90d" in result.stderr) == (2, True)
     assert all(job.path.exists() for job in jobs)
+
+
+def test_the_manuals_queries_run(pymon, jobs):
+    page = (Path(__file__).parents[3] / "docs/usage.md").read_text()
+    names = {"root": pymon.root}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert names["by_job"][["job", "gpu_hours", "util_pct"]].values.tolist() == [
+        ["1", 1, 100],
+        ["2", 1, 0],
+        ["3", 1, 25],
+        ["4", 1, 0],
+    ]
+    assert names["idle_hours"].to_dict() == {"2": 1, "4": 1}
