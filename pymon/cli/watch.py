@@ -111,6 +111,7 @@ def _show_screen(watch: "Watch") -> None:
 
     look()  # Before the screen changes, so that a refusal stays in sight.
     console, rules = Console(), site_rules()
+    terminal = Terminal.of(sys.stdout)  # Before `Live` puts its own stream in that place
     summary, diagnose_at = None, 0.0
     if watch.ended:
         return
@@ -123,7 +124,7 @@ def _show_screen(watch: "Watch") -> None:
             if summary is None:
                 text = f"{printable(watch.waiting_for or '')} Waiting; Ctrl-C stops that."
             else:
-                terminal = replace(Terminal.of(sys.stdout), width=max(console.width, 60))
+                terminal = replace(terminal, width=max(console.width, 60))
                 text = frame(watch.boards, summary, time.time(), terminal, console.height)
             live.update(Text.from_ansi(text, no_wrap=summary is not None), refresh=True)
             time.sleep(_LOOK_EVERY_S)

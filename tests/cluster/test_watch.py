@@ -24,7 +24,7 @@ load.kill()'
 
 
 @pytest.fixture
-def terminal(tmp_path):
+def terminal(tmp_path, cluster):
     """tmux, on a socket of its own."""
     if not shutil.which("tmux"):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs tmux")
@@ -35,6 +35,7 @@ def terminal(tmp_path):
 
     yield tmux
     tmux("kill-server")
+    cluster.cancel_all()
 
 
 def test_watch_waits_shows_every_node_and_ends_with_the_summary(cluster, terminal):
