@@ -42,8 +42,11 @@ class Inquiry:
         return next(named, None) or slurm.local_cluster()
 
     def queued(self, about: Description) -> slurm.Row | None:
+        # A sampler makes the folder a moment before it writes anything to know the job by.
+        just_made = about.last_start_ms is None
         for row in self._queue_by_id.get(about.slurm_id or "", ()):
-            if _has_same_origin(row, about) and (_covers(row, about) or _is_requeued(row, about)):
+            fits = just_made or _covers(row, about) or _is_requeued(row, about)
+            if fits and _has_same_origin(row, about):
                 return row
         return None
 

@@ -46,9 +46,14 @@ def test_watch_waits_shows_every_node_and_ends_with_the_summary(cluster, termina
     def screen_with(*texts):
         def look():
             screen = terminal("capture-pane", "-p")
+            assert "exit" not in screen or "exit 0" in texts, screen
             return all(text in screen for text in texts) and screen
 
-        return cluster.until(look, f"the screen to show {texts}")
+        try:
+            return cluster.until(look, f"the screen to show {texts}", timeout=30)
+        except TimeoutError as error:
+            error.add_note(terminal("capture-pane", "-p"))
+            raise
 
     screen_with("pending", "Waiting")
     cluster.run(f"scontrol release {job}")

@@ -8,6 +8,7 @@ import pytest
 
 import pymon
 from pymon import store
+from pymon.errors import JobNotReadyError
 from pymon.store import finding
 from tests.unit.store.made_recordings import T0, now_ms, write_json
 
@@ -198,3 +199,10 @@ def test_a_run_on_another_node_ends_with_its_job(made, slurm):
     assert outcome() == ("RUNNING", False)
     slurm.forget()
     assert outcome() == (None, True)
+
+
+def test_a_folder_that_its_sampler_has_only_just_made_is_a_running_jobs(root, slurm):
+    (root / "alpha/100").mkdir(parents=True)
+    slurm.queues(100, "RUNNING")
+    with pytest.raises(JobNotReadyError, match="only just started"):
+        store.find(100)
