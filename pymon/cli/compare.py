@@ -6,8 +6,8 @@ import click
 
 from pymon import logs
 from pymon.cli.loading import load_runs, log_options, site_rules
-from pymon.cli.options import complete_job, location_options, not_empty
-from pymon.cli.output import kind_of, writing
+from pymon.cli.options import complete_job, location_options
+from pymon.cli.output import kind_of, output_option, writing
 from pymon.errors import UsageError
 from pymon.logs.options import LogOptions
 
@@ -18,14 +18,7 @@ from pymon.logs.options import LogOptions
     "--weak", is_flag=True, help="Each GPU keeps its batch, so a step grows with the GPUs."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    type=click.Path(readable=False),
-    callback=not_empty,
-    help="Also write an .html page that overlays the runs.",
-)
+@output_option("Also write an .html page that overlays the runs.")
 @location_options
 @log_options
 def command(

@@ -4,8 +4,8 @@ import click
 
 from pymon import layout
 from pymon.cli.loading import load_runs, log_options, site_rules
-from pymon.cli.options import job_argument, location_options, not_empty
-from pymon.cli.output import STDOUT, kind_of, writing
+from pymon.cli.options import job_argument, location_options
+from pymon.cli.output import STDOUT, kind_of, output_option, writing
 from pymon.errors import UsageError
 from pymon.logs.options import LogOptions
 from pymon.schema import TABLES
@@ -20,14 +20,7 @@ from pymon.views.safe_text import printable
 @click.option(
     "--table", type=click.Choice(list(TABLES)), help="For csv and parquet.  [default: gpu]"
 )
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    type=click.Path(readable=False),
-    callback=not_empty,
-    help="[default: standard output for csv, pymon-JOB-TABLE.parquet for parquet]",
-)
+@output_option("[default: standard output for csv, pymon-JOB-TABLE.parquet for parquet]")
 @click.option("--project", metavar="NAME", help="For wandb.  [default: WANDB_PROJECT, or pymon]")
 @click.option("--offline", is_flag=True, help="For wandb: write a run to `wandb sync` later.")
 @location_options

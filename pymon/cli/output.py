@@ -2,17 +2,23 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import click
 
+from pymon.cli.options import not_empty
 from pymon.errors import PymonError, UsageError
 from pymon.views.safe_text import printable
 
 STDOUT = "-"
+
+
+def output_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    kind = click.Path(readable=False)
+    return click.option("-o", "--output", metavar="FILE", type=kind, callback=not_empty, help=help)
 
 
 def kind_of(output: str, kinds: tuple[str, ...]) -> str:
@@ -30,11 +36,12 @@ def writing(output: str, inputs: Iterable[Path | None] = ()) -> Iterator[BinaryI
     if output == STDOUT:
         yield sys.stdout.buffer
         return
-    path = Path(output).expanduser().resolve()
+    path = Path(output).expanduser()
+    is_stream = path.exists() and not path.is_file() and not path.is_dir()
+    path = path if is_stream else path.resolve()
     for read in (it.resolve() for it in inputs if it):
         if path == read or (path.parent.parent == read and path.suffix == ".parquet"):
             raise UsageError(f"{output} would overwrite or join what is being read. Change -o.")
-    is_stream = path.exists() and not path.is_file() and not path.is_dir()
     draft = path if is_stream else path.with_name(f".pymon-{os.urandom(4).hex()}")
     try:
         with draft.open("wb") as file:

@@ -5,7 +5,7 @@ import click
 from pymon import layout
 from pymon.cli.loading import load_runs, log_options, site_rules
 from pymon.cli.options import job_argument, location_options, not_empty
-from pymon.cli.output import kind_of, writing
+from pymon.cli.output import kind_of, output_option, writing
 from pymon.logs.options import LogOptions
 
 _HTML_POINTS, _IMAGE_POINTS = 2400, 350
@@ -13,14 +13,7 @@ _HTML_POINTS, _IMAGE_POINTS = 2400, 350
 
 @click.command("plot")
 @job_argument
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    type=click.Path(readable=False),
-    callback=not_empty,
-    help="An .html, .png, .svg or .pdf file.  [default: pymon-JOB.html]",
-)
+@output_option("An .html, .png, .svg or .pdf file.  [default: pymon-JOB.html]")
 @click.option(
     "--panels",
     metavar="WORDS",

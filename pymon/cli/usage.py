@@ -9,8 +9,8 @@ import click
 
 from pymon.cli.ages import moment
 from pymon.cli.loading import progress_bar, site_rules
-from pymon.cli.options import location_options, not_empty
-from pymon.cli.output import STDOUT, kind_of, writing
+from pymon.cli.options import location_options
+from pymon.cli.output import STDOUT, kind_of, output_option, writing
 from pymon.config import expand, load_config
 from pymon.errors import UsageError
 
@@ -56,14 +56,7 @@ def _shard(
 )
 @click.option("--json", "as_json", is_flag=True, help="The same as --to json.")
 @click.option("--to", type=click.Choice(_FORMATS), help="By default, as -o ends.")
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    type=click.Path(readable=False),
-    callback=not_empty,
-    help="Write a .csv, .parquet, .html or .json file.",
-)
+@output_option("Write a .csv, .parquet, .html or .json file.")
 @click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="[default: all cores]")
 @click.option(
     "--shard",

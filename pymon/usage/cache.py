@@ -1,4 +1,4 @@
-"""Each ended job's record, kept until the job's files or the rules change.
+"""Each ended job's record, or why it has none, kept until its files or the rules change.
 
 A pass appends to a file of its own, so that the tasks of an array need no lock, and a pass that is
 interrupted keeps what it had done.
@@ -28,7 +28,7 @@ class Cache:
         self.folder = _cache_home() / "pymon" / "usage"
         self.trouble: str | None = None
         self._rules = _digest(rules)
-        self._entries: dict[str, tuple[str, Record]] = {}
+        self._entries: dict[str, tuple[str, Record | str]] = {}
         self._lines = 0
         self._output: TextIO | None = None
         self._files: list[Path] = []
@@ -43,11 +43,11 @@ class Cache:
                         if made_by == self._rules:
                             self._entries[folder] = (fingerprint, record)
 
-    def get(self, folder: Folder) -> Record | None:
+    def get(self, folder: Folder) -> Record | str | None:
         fingerprint, record = self._entries.get(folder.path, (None, None))
         return record if fingerprint == folder.fingerprint else None
 
-    def put(self, folder: Folder, record: Record) -> None:
+    def put(self, folder: Folder, record: Record | str) -> None:
         self._entries[folder.path] = (folder.fingerprint, record)
         self._lines += 1
         self._write(folder.path)

@@ -13,6 +13,7 @@ from pymon.usage.records import Record
 
 # A job ends after its files' last change only if its nodes died, and Slurm took long to notice.
 _ENDS_LATER_S = 86400
+_MAY_PASS = ("running", "unreadable", "unsafe")  # Without any change to the files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,10 @@ def gather(
     folders, read_roots = _find(scope, found)
     waiting = []
 
-    def count(folder: Folder, record: Record) -> None:
+    def count(folder: Folder, record: Record | str) -> None:
+        if isinstance(record, str):
+            found.skipped[record].append(folder.path)
+            return
         end_s = record["end_s"] or folder.changed_s
         if record["models"] and scope.since_s <= end_s <= scope.until_s:
             about = {"cluster": folder.cluster, "path": folder.path, "end_s": end_s}
@@ -68,12 +72,10 @@ def gather(
 
             for done, (folder, result) in enumerate(analyse(waiting, rules, workers), 1):
                 progress(done, len(waiting))
-                if isinstance(result, str):
-                    found.skipped[result].append(folder.path)
-                else:
-                    found.analysed += 1
+                found.analysed += not isinstance(result, str)
+                if result not in _MAY_PASS:
                     cache.put(folder, result)
-                    count(folder, result)
+                count(folder, result)
         if not scope.shard:
             whole = tuple(read_roots) if scope.everyone and not scope.cluster else ()
             cache.tidy(lambda path: path not in folders and _is_gone(path, whole))

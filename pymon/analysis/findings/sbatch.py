@@ -29,7 +29,10 @@ def cpus_option(job: Job, node_has: int, node_needs: float) -> list[str]:
         option, shares = "--cpus-per-gpu", math.ceil((job.gpus or 1) / nodes)
     else:
         option, shares = "--cpus-per-task", math.ceil((job.tasks or 1) / nodes)
-    each = min(math.ceil(node_needs / shares), (job.node_cpus or 10**6) // shares)
+    most = job.node_cpus or 10**6
+    if job.ram_per == "cpu" and job.ram_mib and job.cpus and job.node_ram_mib:
+        most = min(most, job.node_ram_mib * job.cpus // job.ram_mib)  # Each CPU brings its RAM.
+    each = min(math.ceil(node_needs / shares), most // shares)
     # Under --exclusive a job has more CPUs than it asked for, and a line would change nothing.
     asked = (job.cpus_per_task or 1) * shares if job.cpus_per != "gpu" else node_has
     helps = each * shares > node_has if node_needs > node_has else each * shares < asked

@@ -46,7 +46,9 @@ def why_waiting(case: Case, gpus: Sequence[Profile]) -> Cause:
         if lines or not case.in_slurm:
             advice = "Request more CPUs, and raise the data-loader workers to match."
         else:
-            advice = "The node has no more, so preprocess the data beforehand, or on the GPU."
+            advice = (
+                "The node has no room for more, so preprocess the data beforehand, or on the GPU."
+            )
         return Cause(ALL_CPUS, seen, f"Most likely the CPUs cannot keep up. {advice}", lines)
     if cores >= _A_BUSY_CPU * ranks:
         advice = (

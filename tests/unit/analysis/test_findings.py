@@ -99,6 +99,11 @@ def test_no_more_cpus_are_suggested_than_a_node_has(node_cpus, lines):
     assert found(run)["input_starved"]["sbatch"] == lines
 
 
+def test_nor_more_than_its_ram_allows_where_each_cpu_brings_some():
+    run = job(busy_gpu(**BURSTS), hosts=[host(7.9, interval=1)], ram_per="cpu", node_ram_mib=45_000)
+    assert found(run)["input_starved"]["sbatch"] == ["--cpus-per-task=10"]
+
+
 def test_an_a100_at_five_percent_with_much_memory_most_likely_waits_for_data():
     steady = {"util_pct": 5.0, "memory_total_mib": 81_920, "power_w": 70.0}
     [finding] = found(log(gpu(memory_used_mib=38 * 1024, **steady))).values()
