@@ -151,7 +151,7 @@ def _table(rows: list[Row], by: str, with_names: bool = False) -> list[list[str]
         return "-" if row.get(key) is None else words.amount(row[key])
 
     columns: dict[str, Callable[[Row], str]] = {
-        by.replace("gpu-", "GPU ").capitalize(): lambda row: row[key_of(by)] or "(none)"
+        by.capitalize().replace("Gpu-", "GPU "): lambda row: row[key_of(by)] or "(none)"
     }
     if by == "job":
         columns["User"] = lambda row: row["user"]
