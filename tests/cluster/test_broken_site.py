@@ -23,7 +23,7 @@ def run_job(cluster, *options, script="sleep 3"):
     return job, added, cluster.slurmd_log("c1")[logged_before:]
 
 
-@pytest.mark.parametrize("setting", ["python", "keeper"])
+@pytest.mark.parametrize("setting", ["python", pytest.param("keeper", marks=pytest.mark.extended)])
 def test_a_missing_program(cluster, setting):
     with cluster.configured(plugstack=f"{PLUGIN} {setting}=/opt/gone/{setting}"):
         _, added, log = run_job(cluster)

@@ -136,7 +136,14 @@ int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 """
 
 
-@pytest.mark.parametrize("setting", ["", "python=/home/.stubborn", "keeper=/home/.stubborn"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param("", marks=pytest.mark.extended),
+        pytest.param("python=/home/.stubborn", marks=pytest.mark.extended),
+        "keeper=/home/.stubborn",
+    ],
+)
 def test_no_child_outlives_its_steps_last_task_exit(cluster, setting):
     """From Slurm 25.05 on, one that does drains the node."""
     cluster.run("cat >/home/.stubborn; chmod 755 /home/.stubborn", user="root", input=STUBBORN)

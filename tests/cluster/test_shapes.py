@@ -58,6 +58,7 @@ for util in 30 70; do srun --exact -n1 {GPU} --mem=200M gpu-load --util $util --
 wait"""
 
 
+@pytest.mark.extended
 def test_concurrent_steps_are_all_recorded(cluster):
     job = cluster.submit(CONCURRENT, FAST, "--gres=gpu:2", "-N1", "-n2")
     cluster.wait(job)
