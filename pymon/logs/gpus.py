@@ -30,12 +30,10 @@ def find_gpus(
 ) -> list[Found]:
     """In order of first appearance. Rows that belong to none are left out."""
     count = len(columns[LINE])
-    keys = _keys(columns, ["node"], count)
     usable = [name for name in _IDENTIFIERS if _identifies(columns, name)]
-    if usable:
-        keys = _keys(columns, ["node", *usable], count)
-        if given:
-            notes.append("--gpus is not needed: the log names its GPUs.")
+    keys = _keys(columns, ["node", *usable], count)
+    if usable and given:
+        notes.append("--gpus is not needed: the log names its GPUs.")
     turns = np.full(count, UNSURE - 1)
     if not usable:
         nodes = list(groups(keys))

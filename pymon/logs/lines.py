@@ -57,6 +57,7 @@ def groups(codes: Indices) -> Iterator[tuple[int, Indices]]:
     if len(codes) and codes.min() == codes.max():
         yield int(codes[0]), np.arange(len(codes))
     elif len(codes):
-        order = np.argsort(codes, kind="stable")
+        small = codes.min() >= -1 and codes.max() < 1 << 15  # numpy sorts those by radix.
+        order = np.argsort(codes.astype(np.int16) if small else codes, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
             yield int(codes[places[0]]), places

@@ -100,7 +100,7 @@ class Rows:
             values = np.concatenate(
                 [part.pop(name) if name in part else np.full(size, np.nan) for part, size in pieces]
             )
-            if not np.isnan(values).all():
+            if not np.isnan(values[:1]).all() or not np.isnan(values).all():
                 whole[name] = values
         if (np.diff(whole[LINE]) < 0).any():
             keep(whole, np.argsort(whole[LINE], kind="stable"))

@@ -18,7 +18,8 @@ def settle_units(columns: Columns, rows: Rows, notes: list[str]) -> None:
             notes.append(f"Guessed that {name.rpartition('_')[0]} is in {words}: it has no unit.")
     impossible = 0
     for name, values in columns.items():
-        if most := next((it for ending, it in _MOST.items() if name.endswith(ending)), None):
+        most = next((it for ending, it in _MOST.items() if name.endswith(ending)), None)
+        if most and not 0 <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= most:
             wrong = (values < 0) | (values > most)
             impossible += int(wrong.sum())
             values[wrong] = np.nan
