@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +38,9 @@ class _Log:
             by_node[found.node].append(found)
         for node, gpus in by_node.items():
             if table == "gpu":
-                yield node, pa.concat_tables(self._readings(found, columns) for found in gpus)
+                with ThreadPoolExecutor(2) as pool:
+                    tables = list(pool.map(partial(self._readings, wanted=columns), gpus))
+                yield node, pa.concat_tables(tables)
             elif table == "events" and (parts := [it for on in gpus for it in self._errors(on)]):
                 yield node, pa.concat_tables(parts).select(columns)
 

@@ -43,7 +43,7 @@ def find_gpus(
             if (taken := take_turns(own, given, notes)) is not None:
                 turns[rows] = taken
         keys = np.where(turns == UNSURE, -1, keys * 100 + np.maximum(turns, 0))
-    _check_count(len(np.unique(keys[:: count // 200_000 + 1])))
+    _check_count(_count_different(keys[:: count // 200_000 + 1]))
     places = sorted((rows for key, rows in groups(keys) if key >= 0), key=lambda rows: rows[0])
     # A line that two writers have spliced can name a GPU that there never was.
     most = max(map(len, places), default=0)
@@ -84,8 +84,13 @@ def _identifies(columns: Columns, name: str) -> bool:
     codes = columns.get(name)
     if codes is None or np.isnan(codes).mean() > 0.5:
         return False
-    some = codes[:1000]
-    return len(some) <= 64 or len(np.unique(some)) < len(some)
+    some = np.nan_to_num(codes[:1000], nan=-1).astype(np.intp)
+    return len(some) <= 64 or _count_different(some) < len(some)
+
+
+def _count_different(codes: Indices) -> int:
+    """Not by `np.unique`, whose first call imports numpy.ma."""
+    return int(np.count_nonzero(np.diff(np.sort(codes)))) + 1
 
 
 def _keys(columns: Columns, among: list[str], count: int) -> Indices:
@@ -93,7 +98,7 @@ def _keys(columns: Columns, among: list[str], count: int) -> Indices:
     keys, nameless = np.zeros(count, np.intp), np.full(count, len(among) > 1)
     for name in among:
         if name in columns:
-            codes = np.nan_to_num(columns[name] + 1).astype(np.intp)
+            codes = np.fmax(columns[name] + 1, 0).astype(np.intp)
             if keys.max() > 1 << 30:
                 keys = np.unique(keys, return_inverse=True)[1]
             keys = keys * (int(codes.max()) + 1) + codes

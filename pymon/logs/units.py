@@ -37,13 +37,15 @@ def _guess(name: str, values: np.typing.NDArray[np.float64]) -> tuple[str, float
     some = some[~np.isnan(some)]
     if not len(some):
         return None
-    top, fractional = float(np.quantile(some, 0.99)), bool((some % 1).any())
+    fractional = bool((some != np.floor(some)).any())
     if name.endswith("_pct") and some.max() <= 1 and fractional:
         return "fractions of 1", 100.0
-    if name in _MEMORY and top > 1e7:
-        return "bytes", 1 / (1 << 20)
-    if name in _MEMORY and top < 300 and fractional:
-        return "GiB", 1024.0
+    if name in _MEMORY:
+        top = np.quantile(some, 0.99)
+        if top > 1e7:
+            return "bytes", 1 / (1 << 20)
+        if top < 300 and fractional:
+            return "GiB", 1024.0
     if name.endswith("_w") and np.median(some) > 5000:
         return "milliwatts", 0.001
     return None

@@ -59,7 +59,8 @@ def from_numpy(values: np.typing.NDArray[np.float64 | np.int64], kind: pa.DataTy
         if (missing := np.isnan(values)).any():
             validity = pa.py_buffer(np.packbits(~missing, bitorder="little"))
         if not pa.types.is_floating(kind):
-            values = np.rint(np.nan_to_num(values)).astype(np.int64)
+            known = values if validity is None else np.where(missing, 0, values)
+            values = np.rint(known).astype(np.int64)
     elif pa.types.is_floating(kind):
         values = values.astype(float)
     data = pa.py_buffer(np.ascontiguousarray(values))
