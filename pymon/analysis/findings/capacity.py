@@ -19,9 +19,11 @@ def memory_growth(case: Case) -> Iterator[Finding]:
         for gpu, it in growing
     ]
     full_in_s = min(waits)
-    gpus, growth = [gpu for gpu, _ in growing], growing[waits.index(full_in_s)][1]
+    gpus, (first_full, growth) = [gpu for gpu, _ in growing], growing[waits.index(full_in_s)]
+    differ = any(not 0.85 < it.to_mib / growth.to_mib < 1.15 for _, it in growing)
     evidence = (
-        f"memory on {case.name(gpus)} kept rising after warm-up, from "
+        f"memory on {case.name(gpus)} kept rising after warm-up, "
+        f"{f'on {case.name([first_full])} ' * differ}from "
         f"{words.size(growth.from_mib)} to {words.size(growth.to_mib)}"
     )
     if full_in_s < float("inf"):
@@ -55,11 +57,12 @@ def memory_near_full(case: Case) -> Iterator[Finding]:
     fullest, job = max(full, key=lambda it: it.gpu.memory_used_max_mib or 0).gpu, case.summary.job
     failed = job is not None and job.state == "FAILED"
     failed &= (fullest.last_memory_mib or 0) >= share * (fullest.memory_total_mib or 0)
+    most, rest = case.worst_of(full, (it.gpu.memory_used_max_mib or 0 for it in full))
     yield case.finding(
         "memory_near_full",
         full,
-        f"{case.name(full)} reached {words.size(fullest.memory_used_max_mib or 0)} of "
-        f"{words.size(fullest.memory_total_mib or 0)}{', and the job then failed' * failed}.",
+        f"{case.name(most)} reached {words.size(fullest.memory_used_max_mib or 0)} of "
+        f"{words.size(fullest.memory_total_mib or 0)}{', and the job then failed' * failed}.{rest}",
         ("If it ran out of GPU memory, " if failed else "Part may be a cache. Should it run out, ")
         + "use a smaller batch with gradient accumulation, mixed precision or gradient "
         "checkpointing.",

@@ -11,6 +11,9 @@ from pymon.analysis.profile import Profile
 from pymon.analysis.rules import Thresholds
 from pymon.analysis.spans import united
 
+_ALIKE = 0.85  # Of the worst GPU's figure
+_CLOSE_PCT = 10.0
+
 
 @dataclass(frozen=True)
 class Case:
@@ -44,6 +47,18 @@ class Case:
         if len(gpus) == len(self.gpus):
             return {1: "the GPU", 2: "both GPUs"}.get(len(gpus), f"all {len(gpus)} GPUs")
         return words.gpu_names([it.gpu for it in gpus])
+
+    def worst_of(
+        self, gpus: Sequence[Profile], figures: Iterable[float]
+    ) -> tuple[list[Profile], str]:
+        """The GPUs of which the worst one's figure is about true, and a sentence for the rest."""
+        each = list(zip(gpus, figures, strict=True))
+        least = _ALIKE * max(figure for _, figure in each)
+        rest = [gpu for gpu, figure in each if figure < least]
+        return (
+            [gpu for gpu, figure in each if figure >= least],
+            f" The same, but less, on {self.name(rest)}." if rest else "",
+        )
 
     def since_start(self, time: float) -> str:
         return words.duration(time - (self.summary.span.start if self.summary.span else time))
@@ -80,3 +95,17 @@ def usual(values: Iterable[float | None]) -> float | None:
     """The median of those that are known."""
     known = sorted(value for value in values if value is not None)
     return (known[len(known) // 2] + known[(len(known) - 1) // 2]) / 2 if known else None
+
+
+def far_apart(pcts: Sequence[float]) -> bool:
+    return max(pcts) - min(pcts) > _CLOSE_PCT
+
+
+def usual_pct(values: Iterable[float | None]) -> str:
+    """`42%`, or `10% to 70%` where no one figure describes them. Empty if none is known."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return ""
+    if far_apart(known):
+        return f"{words.percent(min(known))} to {words.percent(max(known))}"
+    return words.percent(usual(known) or 0.0)

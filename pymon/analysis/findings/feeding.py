@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pymon.analysis import words
-from pymon.analysis.findings.case import Case, usual
+from pymon.analysis.findings.case import Case, far_apart, usual, usual_pct
 from pymon.analysis.findings.shapes import BURSTS, PAUSES, STALLS, STEADY, Shape, shapes_of
 from pymon.analysis.findings.starving import ALL_CPUS, READING, why_waiting
 from pymon.analysis.model import Finding
@@ -39,14 +39,18 @@ def low_utilisation(case: Case) -> Iterator[Finding]:
 
 def _input_starved(case: Case, shapes: list[Shape], bursty: list[Shape]) -> Finding:
     gpus, worst = _gpus(shapes), max(bursty or shapes, key=lambda shape: shape.lost_s)
-    mean = words.percent(usual(shape.mean_pct for shape in shapes) or 0.0)
+    mean = usual_pct(shape.mean_pct for shape in shapes)
     if not bursty:
         evidence = f"{case.name(gpus)} worked at only {mean}{_memory(gpus)}."
     elif worst.dips.count:
         dips = worst.dips
+        # The bursts are one GPU's, and stand for the others only if those fared alike.
+        differ = far_apart([shape.mean_pct for shape in shapes])
+        whose = f"on {case.name([worst.gpu])}, " if differ else ""
         evidence = (
-            f"{case.name(gpus)} averaged {mean}: bursts at {words.percent(worst.rhythm.level_pct)} "
-            f"between {words.count(dips.count, 'dip')} to {words.percent(dips.floor_pct)}"
+            f"{case.name(gpus)} averaged {mean}: {whose}bursts at "
+            f"{words.percent(worst.rhythm.level_pct)} between {words.count(dips.count, 'dip')} "
+            f"to {words.percent(dips.floor_pct)}"
         )
         # A dip of a sample or two may have been much shorter than they are apart.
         resolved = dips.length_s > 2.5 * (case.summary.quality.interval_s or 0.0)
@@ -72,7 +76,8 @@ def _input_starved(case: Case, shapes: list[Shape], bursty: list[Shape]) -> Find
 def _gpu_underfilled(case: Case, shapes: list[Shape]) -> Finding:
     gpus = _gpus(shapes)
     mean = usual(shape.mean_pct for shape in shapes) or 0.0
-    evidence = f"{case.name(gpus)} worked at only {words.percent(mean)}{_memory(gpus)}"
+    level = usual_pct(shape.mean_pct for shape in shapes)
+    evidence = f"{case.name(gpus)} worked at only {level}{_memory(gpus)}"
     if power := usual(gpu.busy.power_w for gpu in gpus if gpu.busy):
         limit = usual(gpu.gpu.power_limit_w for gpu in gpus)
         evidence += f", drawing {power:.0f}{f' of {limit:.0f}' if limit else ''} W"
@@ -88,6 +93,7 @@ def _gpu_underfilled(case: Case, shapes: list[Shape]) -> Finding:
 
 def _recurring_stalls(case: Case, shapes: list[Shape]) -> Finding:
     gpus, worst = _gpus(shapes), max(shapes, key=lambda shape: shape.lost_s)
+    most, rest = case.worst_of(gpus, (shape.lost_s for shape in shapes))
     dips = worst.dips
     if dips.period_s:
         how = f"about {words.duration(dips.length_s)}, every {words.duration(dips.period_s)}"
@@ -98,8 +104,8 @@ def _recurring_stalls(case: Case, shapes: list[Shape]) -> Finding:
     return case.finding(
         "recurring_stalls",
         gpus,
-        f"{case.name(gpus)} fell from {words.percent(worst.rhythm.level_pct)} to "
-        f"{words.percent(dips.floor_pct)} for {how}.",
+        f"{case.name(most)} fell from {words.percent(worst.rhythm.level_pct)} to "
+        f"{words.percent(dips.floor_pct)} for {how}.{rest}",
         "See what the program does at those times. If it checkpoints or validates, do so less "
         "often, or asynchronously. If an epoch begins, keep the loader's workers "
         "(persistent_workers).",
@@ -112,14 +118,15 @@ def _long_pause(case: Case, shapes: list[Shape]) -> Finding:
     gpus, worst = _gpus(shapes), max(shapes, key=lambda shape: shape.lost_s)
     dips = worst.dips
     longest = dips.longest
-    evidence = f"{case.name(gpus)} fell to {words.percent(dips.floor_pct)} for "
+    most, rest = case.worst_of(gpus, (shape.lost_s for shape in shapes))
+    evidence = f"{case.name(most)} fell to {words.percent(dips.floor_pct)} for "
     if dips.count > 1:
         evidence += f"{words.duration(dips.seconds)} in {dips.count} pauses; the longest was "
     evidence += f"{words.duration(longest.seconds)}, starting {case.since_start(longest.start)} in."
     return case.finding(
         "long_pause",
         gpus,
-        evidence,
+        evidence + rest,
         "See what the program did then. Run a long CPU stage as a job of its own, and give an "
         "interactive session's GPU back between uses.",
         lost_s=_lost(shapes),

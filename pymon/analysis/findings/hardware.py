@@ -19,11 +19,12 @@ def thermal_throttling(case: Case) -> Iterator[Finding]:
         gpus, worst = [gpu for gpu, _ in hot], max((it for _, it in hot), key=_seconds)
         heat = f" at {worst.temperature_c:.0f} C" if worst.temperature_c else ""
         cause = "throttled for heat" if worst.flagged else "slowed, it seems by heat,"
+        most, rest = case.worst_of(gpus, (it.seconds for _, it in hot))
         lost_s = _lost(hot)
         yield case.finding(
             "thermal_throttling",
             gpus,
-            f"{case.name(gpus)} {cause}{heat} for {_how_much(worst)}.",
+            f"{case.name(most)} {cause}{heat} for {_how_much(worst)}.{rest}",
             f"The cooling is at fault, not the program. {_tell_admins(case, gpus)}",
             lost_s=lost_s,
             problem=None if lost_s is not None else worst.share >= _SUSTAINED,
@@ -37,11 +38,12 @@ def power_capped(case: Case) -> Iterator[Finding]:
         gpus, worst = [gpu for gpu, _ in capped], max((it for _, it in capped), key=_seconds)
         power = f", about {worst.power_w:.0f} W," if worst.power_w else ""
         sure = worst.flagged or gpus[0].gpu.power_limit_w
+        most, rest = case.worst_of(gpus, (it.seconds for _, it in capped))
         yield case.finding(
             "power_capped",
             gpus,
-            f"{case.name(gpus)} {'ran' if sure else 'seemed to run'} at the power limit{power} "
-            f"for {_how_much(worst)}.",
+            f"{case.name(most)} {'ran' if sure else 'seemed to run'} at the power limit{power} "
+            f"for {_how_much(worst)}.{rest}",
             "This is normal under a heavy load. Only the admins can raise the limit.",
             problem=False,
         )

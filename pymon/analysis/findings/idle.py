@@ -16,7 +16,8 @@ def gpu_unused(case: Case) -> Iterator[Finding]:
     if longest_s < _SHORTEST_PROOF_S or (case.is_short and not case.used):
         return
     job, ended = case.summary.job, case.summary.ended
-    evidence = f"{case.name(idle)} did no work in {words.duration(longest_s)}"
+    most, rest = case.worst_of(idle, (gpu.known_s for gpu in idle))
+    evidence = f"{case.name(most)} did no work in {words.duration(longest_s)}"
     if case.used:
         evidence += f", while {words.gpu_names([it.gpu for it in case.used])} did"
     if (held := max(gpu.gpu.memory_used_max_mib or 0 for gpu in idle)) >= 100:
@@ -44,7 +45,7 @@ def gpu_unused(case: Case) -> Iterator[Finding]:
     yield case.finding(
         "gpu_unused",
         idle,
-        evidence + ("." if ended else " so far."),
+        evidence + ("." if ended else " so far.") + rest,
         advice,
         lost_s=sum(gpu.known_s for gpu in idle),
         problem=None if settled else False,
@@ -62,11 +63,13 @@ def slow_start(case: Case) -> Iterator[Finding]:
     if not late or lost_s < case.known_s * case.limits.note_pct / 100:
         return
     gpus, longest_s = [gpu for gpu, _ in late], max(it.longest_startup_s for _, it in late)
+    most, rest = case.worst_of(gpus, (it.longest_startup_s for _, it in late))
+    when = " of a run" if any(len(phases.startups) > 1 for _, phases in late) else ""
     yield case.finding(
         "slow_start",
         gpus,
-        f"{case.name(gpus)} did next to nothing for the first {words.duration(longest_s)}"
-        + (" of a run." if any(len(phases.startups) > 1 for _, phases in late) else "."),
+        f"{case.name(most)} did next to nothing for the first "
+        f"{words.duration(longest_s)}{when}.{rest}",
         "If that time goes on downloading, unpacking or preprocessing, do it in a CPU job that "
         "this one depends on (--dependency=afterok). If it goes on compiling, keep the cache.",
         lost_s=lost_s,
@@ -88,8 +91,9 @@ def idle_tail(case: Case) -> Iterator[Finding]:
     if not early or lost_s < case.known_s * case.limits.note_pct / 100:
         return
     gpus, longest_s = [gpu for gpu, _ in early], max(it.longest_tail_s for _, it in early)
-    verb = "did" if case.summary.ended else "has done" if len(gpus) == 1 else "have done"
-    evidence = f"{case.name(gpus)} {verb} next to nothing for the last {words.duration(longest_s)}"
+    most, rest = case.worst_of(gpus, (it.longest_tail_s for _, it in early))
+    verb = "did" if case.summary.ended else "has done" if len(most) == 1 else "have done"
+    evidence = f"{case.name(most)} {verb} next to nothing for the last {words.duration(longest_s)}"
     if (held := max(gpu.gpu.last_memory_mib or 0 for gpu in gpus)) >= 500:
         evidence += f", with {words.size(held)} of memory still held"
     if not case.summary.ended:
@@ -104,4 +108,4 @@ def idle_tail(case: Case) -> Iterator[Finding]:
     if case.summary.job is None:
         advice += " If only the logger ran on, nothing was lost."
     spans = (span for _, phases in early for span in phases.tails)
-    yield case.finding("idle_tail", gpus, f"{evidence}.", advice, lost_s=lost_s, spans=spans)
+    yield case.finding("idle_tail", gpus, f"{evidence}.{rest}", advice, lost_s=lost_s, spans=spans)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pymon.analysis import words
-from pymon.analysis.findings.case import Case, usual
+from pymon.analysis.findings.case import Case, usual, usual_pct
 from pymon.analysis.model import Finding, Span
 from pymon.analysis.profile import Busy, Profile
 
@@ -36,11 +36,12 @@ def low_sm_activity(case: Case) -> Iterator[Finding]:
         return
     gpus = [gpu for gpu, _ in found]
     figures = {
-        "SM activity": usual(it.sm_active_pct for _, it in found),
-        "occupancy": usual(it.sm_occupancy_pct for _, it in found),
-        "tensor activity": (tensor := usual(it.tensor_active_pct for _, it in found)),
+        "SM activity": usual_pct(it.sm_active_pct for _, it in found),
+        "occupancy": usual_pct(it.sm_occupancy_pct for _, it in found),
+        "tensor activity": usual_pct(it.tensor_active_pct for _, it in found),
     }
-    seen = [f"{name} {words.percent(it)}" for name, it in figures.items() if it is not None]
+    seen = [f"{name} {it}" for name, it in figures.items() if it]
+    tensor = usual(it.tensor_active_pct for _, it in found)
     if not thin:
         power, limit = found[0][1].power_w, gpus[0].gpu.power_limit_w
         seen = [f"only {power:.0f} of {limit:.0f} W"]
@@ -59,7 +60,7 @@ def low_sm_activity(case: Case) -> Iterator[Finding]:
     yield case.finding(
         "low_sm_activity",
         gpus,
-        f"{case.name(gpus)} showed {words.percent(usual(it.util_pct for _, it in found) or 0)} "
+        f"{case.name(gpus)} showed {usual_pct(it.util_pct for _, it in found)} "
         f"utilisation, but {words.listing(seen)}.",
         advice,
         lost_s=sum(priced) if priced else None,
