@@ -40,7 +40,8 @@ class Layout:
 
 @lru_cache(maxsize=4096)
 def parse_header(line: str) -> Layout | None:
-    if len(line) > _LONGEST_HEADER:
+    # A command that the shell has echoed names fields too, but its output may go elsewhere.
+    if len(line) > _LONGEST_HEADER or "--query-" in line:
         return None
     line = line.rstrip("\n").strip(" ").lstrip("#").strip(" ")
     wrapped = re.fullmatch(r'"([^"]*)"', line)

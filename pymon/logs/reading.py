@@ -139,9 +139,8 @@ def _why_no_format(opening: list[pa.Array]) -> str:
     if not opening:
         return "It is empty."
     if row := delimited.usual_row(opening[0]):
-        return (
-            f"It has no header that pymon knows, so its columns could be anything. {_advice(row)}"
-        )
+        advice = _advice(row, _echoed_fields(opening[0], len(row)))
+        return f"It has no header that pymon knows, so its columns could be anything. {advice}"
     start = " ".join(opening[0][0].as_py().split())[:70]
     return f"It is not {_FORMATS}" + (f", and starts: {start!r}" if start else ".")
 
@@ -161,7 +160,13 @@ def _why_no_rows(rows: Rows, layout: Layout | None, lines: pa.Array, options: Lo
     return f"It has no whole sample. Line {number} is {line[:70]!r}."
 
 
-def _advice(row: list[str]) -> str:
+def _echoed_fields(lines: pa.Array, count: int) -> str | None:
+    """Under `set -x`, the command stands above its output."""
+    found = (re.search(r"--query-gpu[= ]([\w.,]+)", it) for it in lines[:1000].to_pylist())
+    return next((it[1] for it in found if it and it[1].count(",") == count - 1), None)
+
+
+def _advice(row: list[str], echoed: str | None = None) -> str:
     unused = {pattern: iter(fields) for pattern, fields in _FIELD_BY_UNIT.items()}
     guesses = [
         next((next(left, "_") for it, left in unused.items() if re.fullmatch(it, cell[:60])), "_")
@@ -170,5 +175,5 @@ def _advice(row: list[str]) -> str:
     example = ",".join(guesses) if set(guesses) != {"_"} else "utilization.gpu,memory.used,_"
     return (
         f"Name the columns in order, as they were given to nvidia-smi, with _ for one to ignore. "
-        f"A row is {', '.join(row)[:100]!r}, so perhaps: --columns {example}"
+        f"A row is {', '.join(row)[:100]!r}, so perhaps: --columns {echoed or example}"
     )

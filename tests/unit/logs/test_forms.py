@@ -81,6 +81,10 @@ def test_a_form_gives_the_same(summary, monkeypatch, form, block_bytes):
 
 SKIPPED = {
     "titles": (f"GPU utilization\nJob 12, second try\n\n{CLEAN}", 2),
+    "an echoed command": (
+        inserted("+ nvidia-smi --query-gpu=name,memory.used,memory.total,pstate --format=csv\n"),
+        10,
+    ),
     "driver errors": (inserted("Failed to initialize NVML: Unknown Error\n"), 10),
     "spliced lines": (inserted(LINES[3][:40] + LINES[4]), 10),
     "spliced within a cell": (inserted(LINES[3][:8] + LINES[4]), 10),

@@ -28,6 +28,7 @@ FIELDS = "timestamp,index,name,utilization.gpu,memory.used,memory.total,power.dr
         ("Dear diary,\nnothing ran.\n", {}, "It is not nvidia-smi"),
         (b"PK\3\4 and so on", {}, "save it as CSV"),
         (BODY, {}, "--columns timestamp,_,_,utilization.gpu,memory.used,memory.total,power.draw,_"),
+        (f"+ nvidia-smi --query-gpu={FIELDS} --format=csv,noheader\n{BODY}", {}, FIELDS),
         (BODY, {"columns": "utilization.gpu,memory.used"}, "2 columns, and its rows have 8"),
         (BODY, {"columns": FIELDS.replace("memory.used", "power.limit")}, "holds '30000 MiB'"),
         (BODY, {"columns": "a,b"}, "names nothing that pymon reads"),
