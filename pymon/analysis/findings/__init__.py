@@ -82,7 +82,8 @@ def _doubt(case: Case) -> str | None:
     if all(gpu.gpu.trace is None for gpu in case.gpus):
         return "the GPUs gave no utilisation"
     if hours is None or not case.known_s:
-        return "the samples have no times"
+        lone = all(gpu.gpu.samples < 2 for gpu in case.gpus)
+        return "there is only one sample" if lone else "the samples have no times"
     if case.is_short:
         shortest = words.duration(case.limits.shortest_run_s)
         return f"less than {shortest} was recorded{'' if summary.ended else ' so far'}"

@@ -55,6 +55,10 @@ def test_without_times_there_are_means_and_a_word_on_the_flag(summary):
     assert "--interval" in result["data_quality"]["notes"][0]
 
 
+def test_a_lone_sample_is_not_said_to_lack_a_time(summary):
+    assert summary(csv(samples=1))["verdict_reason"] == "there is only one sample"
+
+
 def test_a_cut_gzip_file_gives_its_start(summary):
     result = summary(gzip.compress(csv().encode())[:-400])
     assert SAMPLES / 2 < result["gpus"][0]["samples"] < SAMPLES
