@@ -24,7 +24,7 @@ ROUNDS = [
         "healthy": (f"{LOAD} --util 95", ONE, "-c4", "--mem=8G", "--time=2:00:00", "-wc2"),
     },
     {
-        "all cpus busy": (f"{STARVED} --cpu-threads 1", ONE, "-c1", "-wc1"),
+        "all cpus busy": (f"{STARVED} --cpu-threads 2", ONE, "-c1", "-wc1"),
         "hang": (HANG, "--gres=gpu:3", "-wc1"),
         "hot": (HOT, ONE, "-wc2"),
     },
