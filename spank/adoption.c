@@ -4,10 +4,24 @@
 #include <dlfcn.h>
 #include <slurm/slurm.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 typedef int connect_fn(const char *spool_dir, const char *node, slurm_step_id_t *, uint16_t *protocol);
 typedef int add_pid_fn(int socket, uint16_t protocol, pid_t);
+
+static const bool vanished_pid_crashes_slurm =
+	SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(23, 2, 0) && SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(25, 11, 0);
+
+bool adoption_is_safe_from(uint32_t step_id)
+{
+	return step_id == SLURM_EXTERN_CONT || !vanished_pid_crashes_slurm;
+}
+
+bool adoption_become_parent(void)
+{
+	return !vanished_pid_crashes_slurm || prctl(PR_SET_CHILD_SUBREAPER, 1) == 0;
+}
 
 bool adoption_connect(spank_t spank, struct extern_step *step)
 {

@@ -10,6 +10,16 @@ struct extern_step {
 	uint16_t protocol;
 };
 
+/*
+ * From 23.02 until 25.11, the extern step watches an adopted pid from a thread that it never joins. If
+ * the pid vanishes as the job ends, that thread calls a plugin that is unloaded, and slurmstepd crashes.
+ * The extern step reaps none of its own children, so their pids never vanish: only they are safe.
+ */
+bool adoption_is_safe_from(uint32_t step_id);
+
+/* With contain_spank, the keeper's parent leaves at once. This makes the extern step its heir. */
+bool adoption_become_parent(void);
+
 /* Fails at once where the job has no extern step. Close the socket afterwards. */
 bool adoption_connect(spank_t spank, struct extern_step *step);
 

@@ -67,7 +67,8 @@ void step_prepare(spank_t spank, const struct settings *settings)
 			 record_read_environment(step.record, &step.environment) &&
 			 (step.notices = record_open_notices(step.record)) >= 0 &&
 			 pipe2(step.stop_pipe, O_CLOEXEC | O_NONBLOCK) == 0 &&
-			 spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks_left) == ESPANK_SUCCESS;
+			 spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks_left) == ESPANK_SUCCESS &&
+			 (step.id != SLURM_EXTERN_CONT || adoption_become_parent());
 	if (!step.monitored)
 		log_for_admin("cannot use the job's record in %s: %m", settings->state_dir);
 }
@@ -152,7 +153,8 @@ void step_task_forked(spank_t spank, const struct settings *settings)
 	if (!step.monitored || step.launched)
 		return;
 	step.launched = true;
-	start_adopted_keeper(spank, settings);
+	if (adoption_is_safe_from(step.id))
+		start_adopted_keeper(spank, settings);
 	/* The extern step never gets task_exit, so it may have no child of its own. */
 	if (step.id != SLURM_EXTERN_CONT)
 		start_own_keeper(spank, settings);
