@@ -71,7 +71,16 @@ def check_slurm(site: Site) -> Iterator[Check]:
 
 
 def _check_contain(site: Site) -> Check:
-    if "contain" in site.settings.get("PrologFlags", "").lower().split(","):
+    flags = site.settings.get("PrologFlags", "").lower().split(",")
+    if "runinjob" in flags:
+        return Check(
+            "contain",
+            "warning",
+            "With PrologFlags=RunInJob, Slurm skips the plugin's prolog, so a node is not recorded "
+            "before a step runs on it, nor, until Slurm 25.11, between steps.",
+            "Remove RunInJob from PrologFlags, unless the site's own prolog needs it.",
+        )
+    if "contain" in flags:
         return Check("contain", "ok", "PrologFlags=Contain: whole jobs are recorded.")
     return Check(
         "contain",

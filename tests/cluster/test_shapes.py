@@ -160,6 +160,7 @@ def test_a_site_that_runs_its_prolog_in_the_job(cluster):
         assert cluster.state(job) == "COMPLETED"
         assert peaks(summary(cluster, job)) == [70]
         assert leftovers(cluster) == []
+        assert "Remove RunInJob" in cluster.run("pymon doctor").stdout
 
 
 @pytest.mark.extended
