@@ -11,7 +11,7 @@ from pymon.analysis.arrays import Flags, Indices
 from pymon.logs import names
 from pymon.logs.date_lines import DateLines
 from pymon.logs.header import DELIMITERS, HINT, SPACES, Layout, cut, given_layout, parse_header
-from pymon.logs.lines import distinct, groups, matching, take
+from pymon.logs.lines import distinct, groups, matching, offsets_and_bytes, take
 from pymon.logs.rows import Rows
 from pymon.logs.splitting import split
 
@@ -31,7 +31,7 @@ class DelimitedReader:
         self._dates = DateLines()
 
     def read(self, lines: pa.Array, first_number: int, rows: Rows) -> None:
-        wordy = np.flatnonzero(~matching(lines, _HAS_NUMBER))
+        wordy = _without_numbers(lines)
         headers = _headers(lines, wordy)
         layout_of, settled = self._follow(headers, len(lines))
         settled[wordy[matching(take(lines, wordy), _BLANK)]] = True
@@ -84,7 +84,7 @@ _UNREAD = Layout(",", ("",), (names.Field(names.PROCESS),))
 
 def find_layout(lines: pa.Array) -> Layout | None:
     """Of the headers in these lines, the one with most rows of its width beneath it."""
-    headers = _headers(lines, np.flatnonzero(~matching(lines, _HAS_NUMBER)))
+    headers = _headers(lines, _without_numbers(lines))
 
     def merit(header: tuple[Layout, Indices]) -> tuple[bool, bool, int]:
         layout, places = header
@@ -126,6 +126,14 @@ def usual_row(lines: pa.Array) -> list[str] | None:
             ) > 0.5:
                 return [cell.strip() for cell in row]
     return None
+
+
+def _without_numbers(lines: pa.Array) -> Indices:
+    """Most rows start with a digit, and need no closer look."""
+    edges, data = offsets_and_bytes(lines)
+    firsts = data[edges[:-1]]
+    unsure = np.flatnonzero((firsts < ord("0")) | (firsts > ord("9")))
+    return unsure[~matching(take(lines, unsure), _HAS_NUMBER)]
 
 
 def _headers(lines: pa.Array, wordy: Indices) -> list[tuple[Layout, Indices]]:
