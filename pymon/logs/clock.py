@@ -39,7 +39,8 @@ def settle_date_order(columns: Columns, options: LogOptions, notes: list[str]) -
 
 def stray_times(time: Floats) -> Flags:
     """A damaged digit can put one row years away from the rows on both sides of it."""
-    if len(time) < 4 or not np.fmax.reduce(time) - np.fmin.reduce(time) > 30 * _DAY_S:
+    steps = np.diff(time)
+    if len(time) < 4 or not (np.abs(steps, out=steps) > 30 * _DAY_S).any():
         return np.zeros(len(time), bool)
     before, after = np.append(time[2], time[:-1]), np.append(time[1:], time[-3])
     away = np.minimum(np.abs(time - before), np.abs(time - after))

@@ -17,6 +17,7 @@ from pymon.logs.times import Times
 
 LINE, SWAPPED_TIME = "line", "swapped_time"
 Columns = dict[str, Floats]
+_FLOAT_BYTES = 8
 
 
 class Rows:
@@ -28,7 +29,8 @@ class Rows:
         self.first_bad_cell: tuple[str, str] | None = None
         self.texts: dict[str, int] = {}
         self.origins: Counter[int] = Counter()
-        self._parts: list[Columns] = []
+        # A bytearray grows in place, where joining the blocks' arrays would need the memory twice.
+        self._columns: dict[str, bytearray] = defaultdict(bytearray)
         self._readers: dict[tuple[Field, bool], NumberReader] = {}
 
     def convert(self, layout: Layout, cells: Mapping[int, pa.Array]) -> tuple[list[Columns], Flags]:
@@ -78,9 +80,9 @@ class Rows:
 
     def add(self, columns: Columns, line_numbers: Indices, sound: Flags) -> None:
         columns = {**columns, LINE: line_numbers.astype(float)}
-        if not sound.all():
-            columns = {name: values[sound] for name, values in columns.items()}
-        self._parts.append(columns)
+        chosen = slice(None) if sound.all() else sound
+        for name, values in columns.items():
+            self._padded(name).extend(np.ascontiguousarray(values[chosen], float).data)
         self.count += int(sound.sum())
 
     def skip(self, lines: pa.Array, places: Indices, first_number: int) -> None:
@@ -93,18 +95,21 @@ class Rows:
 
     def take_all(self) -> Columns:
         """In the file's order, without the columns that hold nothing."""
-        sizes = [len(part[LINE]) for part in self._parts]
         whole = {}
-        for name in dict.fromkeys(name for part in self._parts for name in part):
-            pieces = zip(self._parts, sizes, strict=True)
-            values = np.concatenate(
-                [part.pop(name) if name in part else np.full(size, np.nan) for part, size in pieces]
-            )
+        for name in list(self._columns):
+            values = np.frombuffer(self._padded(name), float)
+            del self._columns[name]
             if not np.isnan(values[:1]).all() or not np.isnan(values).all():
                 whole[name] = values
-        if (np.diff(whole[LINE]) < 0).any():
+        if (whole[LINE][1:] < whole[LINE][:-1]).any():
             keep(whole, np.argsort(whole[LINE], kind="stable"))
         return whole
+
+    def _padded(self, name: str) -> bytearray:
+        """With NaN for the rows so far that lacked this column."""
+        column = self._columns[name]
+        column.extend(np.full(self.count - len(column) // _FLOAT_BYTES, np.nan).data)
+        return column
 
     def _checked(self, good: Flags, name: str, cells: pa.Array) -> Flags:
         if self.first_bad_cell is None and 2 * good.sum() < len(good):

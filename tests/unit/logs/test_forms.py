@@ -169,6 +169,13 @@ def test_date_lines_give_the_rows_beneath_them_their_times(summary):
     assert_is_the_trace(summary(log))
 
 
+def test_a_column_that_only_some_queries_have_stays_with_their_rows(load):
+    with_power, without = "timestamp, utilization.gpu, power.draw\n", "timestamp, utilization.gpu\n"
+    log = f"{without}1700000001, 11\n{with_power}1700000002, 22, 250\n{without}1700000003, 33\n"
+    rows = load(log).gpu.to_pydict()
+    assert (rows["util_pct"], rows["power_w"]) == ([11, 22, 33], [None, 250, None])
+
+
 def test_a_log_amid_a_jobs_output(summary):
     table = "".join(made_logs.box().splitlines(keepends=True)[:12])
     result = summary(table + inserted("epoch 3, loss 0.25, GPU memory is fine\n"))
