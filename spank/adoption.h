@@ -11,8 +11,9 @@ struct extern_step {
 };
 
 /*
- * From 23.02 until 25.11, the extern step watches an adopted pid from a thread that it never joins. If
+ * From 23.02 to early 25.05, the extern step watches an adopted pid from a thread that it never joins. If
  * the pid vanishes as the job ends, that thread calls a plugin that is unloaded, and slurmstepd crashes.
+ * One build loads into every 25.05, so all of them are taken to have the fault.
  * The extern step reaps none of its own children, so their pids never vanish: only they are safe.
  */
 bool adoption_is_safe_from(uint32_t step_id);

@@ -20,10 +20,10 @@ def memory_growth(case: Case) -> Iterator[Finding]:
     ]
     full_in_s = min(waits)
     gpus, (first_full, growth) = [gpu for gpu, _ in growing], growing[waits.index(full_in_s)]
-    differ = any(not 0.85 < it.to_mib / growth.to_mib < 1.15 for _, it in growing)
+    alike, _ = case.worst_of(gpus, (it.to_mib for _, it in growing))
+    whose = f"on {case.name([first_full])} " if len(alike) < len(gpus) else ""
     evidence = (
-        f"memory on {case.name(gpus)} kept rising after warm-up, "
-        f"{f'on {case.name([first_full])} ' * differ}from "
+        f"memory on {case.name(gpus)} kept rising after warm-up, {whose}from "
         f"{words.size(growth.from_mib)} to {words.size(growth.to_mib)}"
     )
     if full_in_s < float("inf"):
