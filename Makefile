@@ -81,6 +81,7 @@ install: all
 	echo 'optional $(PLUGIN) python=$(PYMON_ENV)/bin/python interval=5s min_interval=200ms default=off' \
 		>'$(SHARE)/pymon/plugstack.conf'
 	chmod 644 '$(SHARE)/pymon/plugstack.conf'
+	install -D -m 755 -t '$(SHARE)/pymon' etc/mail-with-verdict
 	install -D -m 644 -t '$(SHARE)/pymon/prometheus' etc/prometheus/*
 	test -e '$(CONFIG)' || install -m 644 etc/config.toml '$(CONFIG)'
 	@echo "Add this line to Slurm's plugstack.conf, then restart slurmd:"
@@ -91,7 +92,7 @@ install: all
 uninstall:
 	rm -f '$(DESTDIR)$(PLUGIN)' '$(DESTDIR)$(KEEPER)' '$(COMMAND)' '$(SHARE)/pymon/plugstack.conf' \
 		'$(COMPLETION_bash)' '$(COMPLETION_zsh)' '$(COMPLETION_fish)'
-	rm -rf '$(DESTDIR)$(ALLOW_STACKS)' '$(SHARE)/pymon/prometheus'
+	rm -rf '$(DESTDIR)$(ALLOW_STACKS)' '$(SHARE)/pymon/mail-with-verdict' '$(SHARE)/pymon/prometheus'
 	if test -e '$(ENV)/$(OURS)'; then rm -rf '$(ENV)'; fi
 	if cmp -s etc/config.toml '$(CONFIG)'; then rm '$(CONFIG)'; fi
 	rmdir '$(dir $(DESTDIR)$(KEEPER))' '$(SHARE)/pymon' '$(dir $(CONFIG))' 2>/dev/null || true

@@ -4,8 +4,11 @@ import os
 import pwd
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from pymon.errors import UsageError
+from pymon.interval import parse_idle_rule
 
 SITE_FILE = "/etc/pymon/config.toml"
 USER_FILE = "~/.config/pymon/config.toml"
@@ -26,6 +29,10 @@ class Config(NamedTuple):
     stacks: bool = True
     py_spy: str | None = None
     slurm_bin: str | None = None
+    idle: str = "off"
+    idle_exempt_partitions: Sequence[str] = ()
+    idle_command: str | None = None
+    verdict_in_comment: bool = False
     # For `pymon.analysis.rules`, which checks them
     thresholds: dict[str, object] | None = None
     advice: dict[str, object] | None = None
@@ -63,6 +70,14 @@ def _is_exporter_url(value: object) -> bool:
     return address is not None and 0 < int(address["port"] or 80) < 65536
 
 
+def _is_idle_rule(value: object) -> bool:
+    try:
+        parse_idle_rule(str(value))
+    except UsageError:
+        return False
+    return True
+
+
 _PATH = (_is_path, 'an absolute path in quotes, such as "/scratch/%u/pymon"')
 _SWITCH = (lambda value: isinstance(value, bool), "true or false")
 _CHECKS: dict[str, tuple[Callable[[object], bool], str]] = {
@@ -78,6 +93,13 @@ _CHECKS: dict[str, tuple[Callable[[object], bool], str]] = {
     "stacks": _SWITCH,
     "py_spy": _PATH,
     "slurm_bin": _PATH,
+    "idle": (_is_idle_rule, 'a time of at least 1m in quotes, such as "2h" or "2h,cancel"'),
+    "idle_exempt_partitions": (
+        lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
+        'a list of names, such as ["interactive", "debug"]',
+    ),
+    "idle_command": _PATH,
+    "verdict_in_comment": _SWITCH,
     "thresholds": (lambda value: isinstance(value, dict), "a table: [thresholds]"),
     "advice": (lambda value: isinstance(value, dict), "tables such as [advice.gpu_unused]"),
 }
@@ -93,7 +115,9 @@ def load_config(with_users_file: bool = True) -> Config:
     settings: dict[str, Any] = {}
     problems: list[str] = []
     users = [(expand(USER_FILE), _USERS_MAY_SET)] if with_users_file else []
+    doubts_exemptions = False
     for path, allowed in [(site_file(), set(_CHECKS)), *users]:
+        is_site = allowed is not _USERS_MAY_SET
         for key, value in _read(path, problems).items():
             if key not in allowed:
                 known = ", ".join(sorted(allowed))
@@ -102,6 +126,10 @@ def load_config(with_users_file: bool = True) -> Config:
                 problems.append(f"{path}: {key} is ignored. It must be {_CHECKS[key][1]}.")
             elif key != "stacks" or not value:  # A user cannot overrule a site that says no.
                 settings[key] = value
+            # A mistyped list of exemptions must not expose those partitions' jobs to the guard.
+            doubts_exemptions |= key.startswith("idle") and key not in settings and is_site
+    if doubts_exemptions and settings.pop("idle", "off") != "off":
+        problems.append(f"{site_file()}: idle is ignored until the other idle settings are fixed.")
     return Config(**settings, problems=tuple(problems))
 
 

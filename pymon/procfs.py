@@ -73,6 +73,7 @@ class Stat:
         self.name = head.partition(b"(")[2]
         # A leader whose other threads go on shows as a zombie too.
         self.running = fields[0] not in b"ZX" or fields[17] not in b"01"
+        self.stopped = fields[0] in b"Tt"  # By a signal or a debugger
         self.parent = int(fields[1])
         self.forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         self.cpu = int(fields[11]) + int(fields[12])

@@ -1,4 +1,4 @@
-/* After the job's last step: seal this node's journals as the user, and remove the record. */
+/* After the job's last step: remove the record, and as the user seal the journals and report. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@
 /* The node is held meanwhile. What is not sealed by then is sealed on first read. */
 #define SEAL_DEADLINE_MS 4000
 
-static void log_last_line(int output, const char *job_id)
+static void log_last_line(int output, const char *job_id, const char *work)
 {
 	char bytes[16384], text[NOTICE_SIZE];
 	ssize_t size = read(output, bytes, sizeof bytes);
@@ -26,15 +26,27 @@ static void log_last_line(int output, const char *job_id)
 	const char *newline = memrchr(bytes, '\n', (size_t)size);
 	const char *line = newline ? newline + 1 : bytes;
 	notices_copy_printable(text, line, (size_t)(bytes + size - line));
-	log_for_admin("job %s, while sealing: %s", job_id, text);
+	log_for_admin("job %s, while %s: %s", job_id, work, text);
 }
 
-static void seal(const struct settings *settings, const struct user *user, struct environment *environment)
+struct chore {
+	char *module;
+	int deadline_ms;
+	const char *work, *if_late;
+};
+
+static const struct chore sealing = {"pymon.store.epilog", SEAL_DEADLINE_MS, "sealing",
+				     "was not sealed in time; its first reader will finish that"};
+static const struct chore reporting = {REPORT_MODULE, REPORT_DEADLINE_MS, "reporting",
+				       "did not get its report in time"};
+
+static void run(const struct chore *chore, const struct settings *settings, const struct user *user,
+		struct environment *environment)
 {
-	char *argv[] = {(char *)settings->python, "-I", "-m", "pymon.store.epilog", NULL};
+	char *argv[] = {(char *)settings->python, "-I", "-m", chore->module, NULL};
 	const char *job_id = environment_get(environment, "PYMON_JOB_ID");
 	char failure[NOTICE_SIZE];
-	struct child sealer;
+	struct child child;
 	int output[2];
 
 	if (pipe2(output, O_CLOEXEC | O_NONBLOCK) < 0)
@@ -47,11 +59,11 @@ static void seal(const struct settings *settings, const struct user *user, struc
 		.fds = {-1, -1, output[1]},
 		.failure_line = failure,
 	};
-	if (!child_start(&launch, &sealer))
-		log_for_admin("job %s was not sealed: %m", job_id);
-	else if (!child_finish(&sealer, SEAL_DEADLINE_MS))
-		log_for_admin("job %s was not sealed in time; its first reader will finish that", job_id);
-	log_last_line(output[0], job_id);
+	if (!child_start(&launch, &child))
+		log_for_admin("job %s: cannot start %s: %m", job_id, chore->work);
+	else if (!child_finish(&child, chore->deadline_ms))
+		log_for_admin("job %s %s", job_id, chore->if_late);
+	log_last_line(output[0], job_id, chore->work);
 	close(output[0]);
 	close(output[1]);
 }
@@ -69,6 +81,8 @@ void epilog_run(spank_t spank, const struct settings *settings)
 	close(record);
 	record_remove(spank, settings);
 	if (sampled)
-		seal(settings, &user, &environment);
+		run(&sealing, settings, &user, &environment);
+	if (sampled && environment_get(&environment, REPORT_FILE_VARIABLE))
+		run(&reporting, settings, &user, &environment);
 	free(user.groups);
 }

@@ -13,3 +13,8 @@ void step_prepare(spank_t spank, const struct settings *settings);
 void step_task_forked(spank_t spank, const struct settings *settings);
 void step_task_exited(spank_t spank);
 void step_finish(spank_t spank, const struct settings *settings);
+
+/* client.c: in sbatch, salloc and srun. */
+void client_prepare(void);
+void client_step_starts(spank_t spank);
+void client_finish(const struct settings *settings);

@@ -1,4 +1,4 @@
-/* Sampling intervals as people write them. pymon/interval.py accepts exactly the same text. */
+/* Intervals and idle limits as people write them. pymon/interval.py accepts exactly the same text. */
 #include "interval.h"
 
 #include <inttypes.h>
@@ -52,4 +52,18 @@ const char *interval_format(int64_t ms, char text[INTERVAL_TEXT_SIZE])
 		i++;
 	snprintf(text, INTERVAL_TEXT_SIZE, "%" PRId64 "%s", ms / units[i].ms, units[i].suffix);
 	return text;
+}
+
+/* The unit is required: Slurm's users would take a bare 120 for minutes. */
+bool idle_rule_is_valid(const char *text)
+{
+	char time[INTERVAL_TEXT_SIZE];
+	size_t length = strcspn(text, ",");
+
+	if (strcmp(text, "off") == 0)
+		return true;
+	if (!length || length >= sizeof time || (text[length] && strcmp(text + length, ",cancel") != 0))
+		return false;
+	snprintf(time, sizeof time, "%.*s", (int)length, text);
+	return strchr("smh", time[length - 1]) && interval_parse(time) >= IDLE_SHORTEST_MS;
 }

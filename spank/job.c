@@ -93,6 +93,7 @@ void job_describe(spank_t spank, const struct settings *settings, const struct r
 	environment_add_number(environment, "PYMON_INTERVAL_MS", request->interval_ms);
 	environment_add(environment, STACKS_VARIABLE,
 			stacks_name(request->stacks == STACKS_UNSAID ? settings->stacks : request->stacks));
+	environment_add(environment, "PYMON_IDLE", request->idle[0] ? request->idle : NULL);
 	environment_add(environment, "PYMON_NODE", getenv("SLURMD_NODENAME"));
 	environment_add(environment, "PYMON_CLUSTER",
 			cluster ? cluster : job_variable(spank, "SLURM_CLUSTER_NAME"));

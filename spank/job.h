@@ -8,6 +8,12 @@
 
 /* Set when the site, not the user, turned monitoring on. */
 #define UNASKED_VARIABLE "PYMON_UNASKED"
+/* Set on the batch script's node, if the job is to end with a report: the file of its stderr. */
+#define REPORT_FILE_VARIABLE "PYMON_REPORT_FILE"
+
+/* The report is written by this module, which gives up by itself a little before the deadline. */
+#define REPORT_MODULE "pymon.cli.job_report"
+#define REPORT_DEADLINE_MS 15000
 
 struct user {
 	uid_t uid;

@@ -7,8 +7,6 @@
 #include "interval.h"
 #include "log.h"
 
-#define OPTION_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_gpu_monitor_"
-
 static const struct settings *site;
 static struct request request;
 
@@ -35,6 +33,8 @@ static int refuse_interval(const char *text, int64_t ms)
 static int take_interval(int, const char *text, int);
 static int take_dir(int, const char *text, int);
 static int take_stacks(int, const char *text, int);
+static int take_report(int, const char *text, int);
+static int take_idle(int, const char *text, int);
 
 static char interval_usage[160];
 static struct spank_option interval_option = {
@@ -59,11 +59,32 @@ static struct spank_option stacks_option = {
 	.has_arg = 1,
 	.cb = take_stacks,
 };
+static struct spank_option report_option = {
+	.name = "gpu-monitor-report",
+	.arginfo = "on|off",
+	.usage = "Monitor the job, and end its standard error with its summary. "
+		 "With off, there is no report, whatever the site's default.",
+	.has_arg = 2,
+	.cb = take_report,
+};
+static struct spank_option idle_option = {
+	.name = "gpu-monitor-idle",
+	.arginfo = "TIME[,cancel]|off",
+	.usage = "Monitor the job, and warn when all of its GPUs have been idle or hung for TIME, "
+		 "such as 15m. With cancel, then end the job.",
+	.has_arg = 1,
+	.cb = take_idle,
+};
+
+/* A flag without its value arrives in one of three forms, depending on its route. */
+static bool is_bare(const char *text)
+{
+	return !text || !*text || strcmp(text, "(null)") == 0;
+}
 
 static int take_interval(int value, const char *text, int remote)
 {
-	/* The bare flag arrives in one of three forms, depending on its route. */
-	bool bare = !text || !*text || strcmp(text, "(null)") == 0;
+	bool bare = is_bare(text);
 	int64_t ms = bare ? site->interval_ms : interval_parse(text);
 
 	if (!bare && strcmp(text, "off") == 0) {
@@ -100,6 +121,33 @@ static int take_stacks(int value, const char *text, int remote)
 	return -1;
 }
 
+static int take_report(int value, const char *text, int remote)
+{
+	if (is_bare(text) || strcmp(text, "on") == 0) {
+		request.report = WISH_ON;
+	} else if (strcmp(text, "off") == 0) {
+		request.report = WISH_OFF;
+	} else if (submitting()) {
+		log_error("\"%.40s\" is not a setting for the report. Write --gpu-monitor-report, "
+			  "or --gpu-monitor-report=off.", text);
+		return -1;
+	}
+	return 0;
+}
+
+static int take_idle(int value, const char *text, int remote)
+{
+	if (text && strlen(text) < sizeof request.idle && idle_rule_is_valid(text)) {
+		strcpy(request.idle, text);
+	} else if (submitting()) {
+		log_error("\"%.40s\" is not a limit on idle time. Give at least 1m, with its unit "
+			  "(s, m or h): --gpu-monitor-idle=15m to be warned, =15m,cancel to end the job "
+			  "too, or =off.", text ? text : "");
+		return -1;
+	}
+	return 0;
+}
+
 void options_register(spank_t spank, const struct settings *settings)
 {
 	char interval[INTERVAL_TEXT_SIZE];
@@ -111,6 +159,8 @@ void options_register(spank_t spank, const struct settings *settings)
 	spank_option_register(spank, &interval_option);
 	spank_option_register(spank, &dir_option);
 	spank_option_register(spank, &stacks_option);
+	spank_option_register(spank, &report_option);
+	spank_option_register(spank, &idle_option);
 }
 
 /*
@@ -128,6 +178,12 @@ static void recover(spank_t spank, struct spank_option *option, const char *vari
 		option->cb(option->val, text, 1);
 }
 
+static bool implies_monitoring(void)
+{
+	return request.dir[0] || request.stacks == STACKS_ON || request.stacks == STACKS_ALLOW ||
+	       request.report == WISH_ON || (request.idle[0] && strcmp(request.idle, "off") != 0);
+}
+
 const struct request *options_on_node(spank_t spank, const struct settings *settings)
 {
 	site = settings;
@@ -137,10 +193,24 @@ const struct request *options_on_node(spank_t spank, const struct settings *sett
 		recover(spank, &dir_option, OPTION_VARIABLE "gpu_monitor_dir");
 	if (request.stacks == STACKS_UNSAID)
 		recover(spank, &stacks_option, OPTION_VARIABLE "gpu_monitor_stacks");
-	if (request.wish == WISH_UNSAID &&
-	    (request.dir[0] || request.stacks == STACKS_ON || request.stacks == STACKS_ALLOW))
+	if (request.report == WISH_UNSAID)
+		recover(spank, &report_option, OPTION_VARIABLE "gpu_monitor_report");
+	if (!request.idle[0])
+		recover(spank, &idle_option, OPTION_VARIABLE "gpu_monitor_idle");
+	if (request.wish == WISH_UNSAID && implies_monitoring())
 		request.wish = WISH_ON;
 	if (!request.interval_ms)
 		request.interval_ms = site->interval_ms;
 	return &request;
+}
+
+bool options_want_report(void)
+{
+	return request.wish != WISH_OFF &&
+	       (request.report == WISH_UNSAID ? site->report : request.report == WISH_ON);
+}
+
+enum wish options_report_flag(void)
+{
+	return request.report;
 }

@@ -21,6 +21,14 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 
 	settings = settings_parse(argc, argv, on_node ? complain : NULL);
 	options_register(spank, &settings);
+	if (!on_node)
+		client_prepare();
+	return ESPANK_SUCCESS;
+}
+
+int slurm_spank_local_user_init(spank_t spank, int argc, char **argv)
+{
+	client_step_starts(spank);
 	return ESPANK_SUCCESS;
 }
 
@@ -54,6 +62,8 @@ int slurm_spank_exit(spank_t spank, int argc, char **argv)
 {
 	if (spank_context() == S_CTX_REMOTE)
 		step_finish(spank, &settings);
+	else if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR)
+		client_finish(&settings);
 	return ESPANK_SUCCESS;
 }
 

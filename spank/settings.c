@@ -62,10 +62,12 @@ static const char *apply(struct settings *settings, const char *argument)
 		return set_interval(&settings->max_interval_ms, value);
 	if ((value = value_after(argument, "default=")))
 		return set_switch(&settings->default_on, value);
+	if ((value = value_after(argument, "report=")))
+		return set_switch(&settings->report, value);
 	if ((value = value_after(argument, "stacks=")))
 		return set_stacks(&settings->stacks, value);
 	return "the settings are python=, keeper=, state_dir=, interval=, min_interval=, "
-	       "max_interval=, default= and stacks=";
+	       "max_interval=, default=, report= and stacks=";
 }
 
 struct settings settings_parse(int argc, char **argv, complaint_fn *complain)

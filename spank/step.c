@@ -221,6 +221,18 @@ static void ask_for_partial_rows(void)
 	}
 }
 
+/* A batch step's slurmstepd shares the job's stderr, so this is its name with every pattern filled in. */
+static void note_report_file(void)
+{
+	static struct environment found;
+	char path[PATH_MAX] = "";
+
+	if (readlink("/proc/self/fd/2", path, sizeof path - 1) > 0)
+		environment_add(&found, REPORT_FILE_VARIABLE, path);
+	if (!found.size || !record_add_environment(step.record, &found))
+		log_for_admin("there will be no report, as the job's stderr is not known: %m");
+}
+
 void step_task_exited(spank_t spank)
 {
 	if (!step.monitored || step.tasks_left == 0 || --step.tasks_left > 0)
@@ -228,6 +240,8 @@ void step_task_exited(spank_t spank)
 	ask_for_partial_rows();
 	stop_own_keeper();
 	report_notices();
+	if (step.id == SLURM_BATCH_SCRIPT && options_want_report())
+		note_report_file();
 }
 
 void step_finish(spank_t spank, const struct settings *settings)

@@ -14,19 +14,16 @@ from pymon.analysis.phases import NOISE_PCT
 from pymon.analysis.series import Series
 from pymon.analysis.training import Steps
 from pymon.arrays import Flags, Floats, highest, known_max, quantile
+from pymon.waiting import FLAT, IDLE_CLOCK_MHZ, MEMORY_AT_REST_PCT, PINNED_PCT
 
-PINNED_PCT = 95.0  # A rank that waits in a collective keeps a kernel spinning.
 _FEWEST_ROWS = 3  # One or two samples may have missed the work.
 _IDLE_POWER = 0.5  # Of the working power. Neither an idle nor a waiting GPU draws more.
 _WAITING_POWER = 0.3  # A waiting GPU draws at most this share of the way from idle to working.
 # A GPU that never drew this share of its power limit has no working level to compare with. It
 # waits if it stays within the first multiple of its idle power, or the second if its memory rests.
 _NEVER_WORKED, _NEAR_IDLE, _NEAR_IDLE_AT_REST = 0.3, 1.25, 2.0
-FLAT = 0.12  # Real work makes the power vary by more than this share.
-# Memory rests at or below the first activity. That means something only after work at the second.
-MEMORY_AT_REST_PCT, _MEMORY_AT_WORK_PCT = 1.0, 10.0
+_MEMORY_AT_WORK_PCT = 10.0  # Memory at rest means something only after work at this activity.
 _STILL_WORKING_POWER = 0.7  # Of the working power. With more, it computes without its memory.
-IDLE_CLOCK_MHZ = 450.0  # At such a clock, real work draws little power too.
 _MOST_TIMES = 300  # Of a suspicion's rows, these many are kept to compare with other GPUs.
 
 

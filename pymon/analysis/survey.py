@@ -249,7 +249,10 @@ _EVENT_COLUMNS = ("gpu_index", "gpu_uuid", "kind", "code", "message")
 # The `code` of these events is a count, so repeats add up.
 _COUNTED = ("ecc_corrected", "ecc_uncorrected", "oom_kill", "storage_trouble")
 # The message of these names a metric or setting, so different messages are kept apart.
-_NAMED = ("metric_unavailable", "stacks_unavailable", "config_ignored", "counter_reset")
+_NAMED = (
+    *("metric_unavailable", "stacks_unavailable", "config_ignored", "counter_reset"),
+    *("idle_cancel", "guard_limited"),
+)
 
 
 def _read_events(run: Run) -> tuple[Event, ...]:

@@ -30,6 +30,14 @@ def _parse_interval(context: click.Context, parameter: click.Parameter, text: st
     return milliseconds
 
 
+def _check_idle_rule(context: click.Context, parameter: click.Parameter, text: str) -> str:
+    try:
+        interval.parse_idle_rule(text)
+    except UsageError as error:
+        raise click.BadParameter(str(error)) from None
+    return text
+
+
 # Whatever follows the command's name is the command's, with or without `--`.
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option(
@@ -63,11 +71,26 @@ def _parse_interval(context: click.Context, parameter: click.Parameter, text: st
     help="Sample Python stacks, to name the lines that GPUs waited for. "
     "Where the kernel forbids that, use allow, which adds to PYTHONPATH.",
 )
+@click.option("--report", is_flag=True, help="End standard error with the command's summary.")
+@click.option(
+    "--idle",
+    default="off",
+    metavar="TIME[,cancel]",
+    callback=_check_idle_rule,
+    help="Warn when all of the command's GPUs have been idle or hung for TIME, such as 15m. "
+    "With cancel, then end the command.",
+)
 @click.argument(
     "arguments", nargs=-1, metavar="-- COMMAND [ARGS]...", type=click.Path(readable=False)
 )
 def run_command(
-    interval_ms: int, root: str | None, name: str | None, stacks: str, arguments: tuple[str, ...]
+    interval_ms: int,
+    root: str | None,
+    name: str | None,
+    stacks: str,
+    report: bool,
+    idle: str,
+    arguments: tuple[str, ...],
 ) -> None:
     """Run COMMAND and record its use of GPUs, CPUs and RAM.
 
@@ -81,9 +104,11 @@ def run_command(
     if not arguments:
         raise click.UsageError("Give a command to run, as in: pymon run -- python train.py")
 
+    from pymon.wrapper.recording import Options
     from pymon.wrapper.supervisor import become_supervisor
 
-    become_supervisor(arguments, interval_ms, root, name, stacks, block_signals())
+    options = Options(interval_ms, stacks, idle, report)
+    become_supervisor(arguments, root, name, options, block_signals())
 
 
 @click.command("mark", context_settings={"ignore_unknown_options": True})

@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from math import isfinite
 
 from pymon.analysis.phases import NOISE_PCT
-from pymon.analysis.spinning import FLAT, IDLE_CLOCK_MHZ, MEMORY_AT_REST_PCT, PINNED_PCT
 from pymon.job import Node
 from pymon.recording.tail import Cells, JournalEnds
+from pymon.waiting import FLAT, IDLE_CLOCK_MHZ, MEMORY_AT_REST_PCT, MOST_POWER, PINNED_PCT
 
 RECENT_S = 120.0
 # A journal is flushed about every 15 s, and until then other hosts may not see its rows.
 _FLUSH_LAG_S = 20.0
 _MOST_BYTES = 512 << 10  # About a quarter of an hour of eight GPUs, at the usual interval
 _LONGEST_GAP_S = 1.0  # Between two rows. More is unobserved time, which is not idle time.
-_SPINNING_POWER = 0.3  # Of the limit. A GPU that draws more is not taken to be waiting.
 _COLUMNS = (
     *("gpu_uuid", "gpu_index", "time", "partial", "duration_s", "util_pct", "sm_active_pct"),
     *("memory_util_pct", "sm_clock_mhz", "power_w", "power_limit_w"),
@@ -120,7 +119,7 @@ class _History:
             return False
         self._least_w, self._most_w = min(self._least_w, power), max(self._most_w, power)
         is_flat = self._most_w - self._least_w <= FLAT * self._most_w
-        is_low = power <= _SPINNING_POWER * limit and clock > IDLE_CLOCK_MHZ
+        is_low = power <= MOST_POWER * limit and clock > IDLE_CLOCK_MHZ
         return is_flat and is_low and memory <= MEMORY_AT_REST_PCT
 
     def with_figures(self, gpu: RecentGpu, cut_short: bool) -> RecentGpu:

@@ -31,6 +31,8 @@ class Launch(NamedTuple):
     launcher: str | None = None  # "extern", "step" or "run"
     unasked: bool = False
     stacks: str = "on"  # Or "off", or "allow" if the job's Python processes permit the reading
+    idle: str | None = None  # The user's limit on idle time. None leaves it to the site.
+    report_file: str | None = None
     chosen_root: str | None = None
     work_dir: str | None = None
     run_directory: str | None = None

@@ -85,6 +85,14 @@ def end_marker(directory: Path, node: str, attempt: int) -> Path:
     return directory / ENDED / f"{safe_name(node)}.{attempt}.json"
 
 
+def guard_question(directory: Path, attempt: int) -> Path:
+    return directory / "guard" / f".question.{attempt}.json"
+
+
+def guard_answer(directory: Path, node: str, attempt: int) -> Path:
+    return directory / "guard" / f"{safe_name(node)}.{attempt}.json"
+
+
 def read_pointer(path: str | Path, dir_fd: int | None = None) -> Path | None:
     """Return where a pointer file leads, or None if it is missing or holds no absolute path."""
     try:

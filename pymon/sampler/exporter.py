@@ -17,7 +17,7 @@ from pymon.dcgm import ENGINE, Figures, Key
 from pymon.recording.journal import EventLog, Row
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.keeper_link import start_thread
-from pymon.sampler.source import Guard, Source, Tick
+from pymon.sampler.source import Isolation, Source, Tick
 
 _FETCHES_PER_REFRESH = 4
 _SHORTEST_PAUSE_S, _USUAL_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0, 10.0
@@ -96,7 +96,7 @@ class ExporterSource(Source):
             start_thread(self._keep_fetching)
 
     def _keep_fetching(self) -> None:
-        guard = Guard("dcgm-exporter", self._log)
+        guard = Isolation("dcgm-exporter", self._log)
         while True:
             began, gpus = self._now(), None
             with guard:

@@ -5,9 +5,9 @@ import time
 from typing import NamedTuple
 
 from pymon import procfs
+from pymon.cgroups import JobCgroup
 from pymon.recording.journal import EventLog, Row
 from pymon.recording.launch import Launch
-from pymon.sampler.cgroups import JobCgroup
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.source import Source, Tick
 from pymon.slurm.commands import expand_counts, expand_hostlist

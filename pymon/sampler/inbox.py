@@ -4,6 +4,7 @@ So training never waits for a file system, and a container needs neither pymon's
 recording's directory. The socket is abstract: it has no file, and only this node can reach it.
 """
 
+import math
 import os
 import select
 import socket
@@ -32,6 +33,7 @@ class Inbox:
         self._launch, self._find_directory = launch, find_directory
         self._journal: SharedJournal | None = None
         self._pending = bytearray()
+        self.received_at = -math.inf  # By time.monotonic
         self._senders: list[socket.socket] = []
         self._finished: list[socket.socket] = []
         self._closing, self._closed = False, threading.Event()
@@ -95,6 +97,7 @@ class Inbox:
                     break
                 if message.endswith(b"\n"):
                     self._pending += message
+                    self.received_at = time.monotonic()
 
     def _has_room(self) -> bool:
         return len(self._senders) + len(self._finished) < _MOST_SENDERS

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pymon import procfs
+from pymon.cgroups import JobCgroup
 from pymon.recording.launch import Launch
-from pymon.sampler.cgroups import JobCgroup
 
 _MOST_TRIES = 3
 # The job's first process and the sampler start within this time of each other, in either order.

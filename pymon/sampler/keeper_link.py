@@ -19,7 +19,7 @@ _SLOT_SIZE = 64
 
 
 def send(word: str, text: str = "") -> None:
-    """Send the keeper a line: `alive`, `trouble`, `recovered`, `warning`, or a crash's reason."""
+    """Send the keeper a line: one of the protocol's words and its text, or a crash's reason."""
     line = f"{word} {escape(text)}".rstrip().encode(errors="replace")
     with contextlib.suppress(OSError):
         os.write(1, line[:_LONGEST_LINE] + b"\n")
@@ -54,6 +54,11 @@ class Listener:
     def wake(self) -> None:
         """End `wait` early, from another thread."""
         os.write(self._wake_writer, b"\0")
+
+    def ask_for_rows(self) -> None:
+        """Ask for partial rows as the keeper does, from another thread."""
+        self.rows_asked = True
+        self.wake()
 
     def wait(self, timeout_s: float) -> None:
         for descriptor, _ in self._poll.poll(max(timeout_s, 0) * 1000):

@@ -4,15 +4,15 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
 
 import pymon
-from pymon.config import load_config
+from pymon.cgroups import find_job_cgroup
+from pymon.config import Config, load_config
+from pymon.interval import IdleRule, parse_idle_rule
 from pymon.recording import journal
 from pymon.recording.journal import EventLog, Row
 from pymon.recording.launch import Launch
 from pymon.sampler import keeper_link
-from pymon.sampler.cgroups import find_job_cgroup
 from pymon.sampler.clock import Clock
 from pymon.sampler.gpu import NvmlSource
 from pymon.sampler.host import HostSource
@@ -35,11 +35,17 @@ _STOP_TIMEOUT_S = 0.95
 _LAST_WAIT_FOR_SOURCES_S = 0.4
 
 
+def _idle_rule(launch: Launch, site: Config) -> IdleRule | None:
+    """Return the job's own rule, or else the site's. Whoever took it has checked its length."""
+    default = "off" if launch.launcher == "run" else site.idle
+    return parse_idle_rule(launch.idle or default, shortest_ms=1)
+
+
 class Recorder:
     """Reads the sources, and hands their rows and the node's description to `Storage`."""
 
     def __init__(
-        self, launch: Launch, clock: Clock, marker: CrashMarker, wake_loop: Callable[[], None]
+        self, launch: Launch, clock: Clock, marker: CrashMarker, listener: Listener
     ) -> None:
         self._clock = clock
         self._log = log = EventLog()
@@ -56,18 +62,32 @@ class Recorder:
         gpus = sources.add(
             "NVML",
             lambda: NvmlSource(
-                launch, config, clock, marker, processes, log, storage.gpus_are_shared, wake_loop
+                launch,
+                config,
+                clock,
+                marker,
+                processes,
+                log,
+                storage.gpus_are_shared,
+                listener.wake,
             ),
         )
         if gpus:
-            sources.add(
+            stacks = sources.add(
                 "stacks",
                 lambda: StackSource(launch, config, clock, processes, gpus, log, storage.append),
             )
+        if gpus and (rule := _idle_rule(launch, config)):
+            from pymon.sampler.guard import GuardSource, Sampler  # Other jobs save its memory.
+
+            parts = Sampler(
+                clock, gpus, stacks, processes, self._inbox, storage, log, listener.ask_for_rows
+            )
+            sources.add("the guard", lambda: GuardSource(rule, launch, config, parts))
         if gpus and (url := config.dcgm_exporter):
             from pymon.sampler.exporter import ExporterSource  # Other sites save its memory.
 
-            # It comes after the stacks, which must not be timed by figures that lag.
+            # It comes after the stacks and the guard, which must not go by figures that lag.
             sources.add(
                 "dcgm-exporter",
                 lambda: ExporterSource(
@@ -156,7 +176,7 @@ class Loop:
     def __init__(self, launch: Launch) -> None:
         marker = CrashMarker(launch.restart_signal)
         self._clock, self._listener = Clock(), Listener()
-        self._recorder = Recorder(launch, self._clock, marker, self._listener.wake)
+        self._recorder = Recorder(launch, self._clock, marker, self._listener)
         self._interval_s = interval_s = launch.interval_ms / 1000
         # Waking later than this means that the job was suspended, and the sampler with it.
         self._suspended_after_s = min(max(interval_s, 2.0), 5.0)

@@ -68,7 +68,7 @@ class SourceHungError(Exception):
     """Ends the sampler, since only a restart by the keeper gets rid of a hung call."""
 
 
-class Guard:
+class Isolation:
     """A context that swallows exceptions, and logs the first as an event."""
 
     def __init__(self, name: str, log: EventLog, gpu: Row | None = None) -> None:
@@ -96,37 +96,39 @@ class Sources:
         self, factories: dict[str, Callable[[], Source]], interval_s: float, log: EventLog
     ) -> None:
         self._interval_s, self._log = interval_s, log
-        self._sources: dict[Guard, Source] = {}
-        self._slow_reads: dict[Guard, int] = {}
+        self._sources: dict[Isolation, Source] = {}
+        self._slow_reads: dict[Isolation, int] = {}
         for name, create in factories.items():
             self.add(name, create)
 
     def add(self, name: str, create: Callable[[], _Source]) -> _Source | None:
         """Create a source, which is read after those so far. Return None if that fails."""
-        guard = Guard(name, self._log)
-        with guard:
-            self._sources[guard] = source = create()
-            self._slow_reads[guard] = 0
+        isolation = Isolation(name, self._log)
+        with isolation:
+            self._sources[isolation] = source = create()
+            self._slow_reads[isolation] = 0
             return source
         return None
 
     def call(self, action: Callable[[Source], _Result]) -> list[_Result]:
         """Apply `action` to each source, and return the results of those that did not raise."""
         results = []
-        for guard, source in self._sources.items():
-            with guard:
+        for isolation, source in self._sources.items():
+            with isolation:
                 results.append(action(source))
         return results
 
     def read(self, tick: Tick) -> None:
         """Read each source. Warn the admins, once, of one that cannot keep to the interval."""
-        for guard, source in self._sources.items():
+        for isolation, source in self._sources.items():
             started = time.monotonic()
-            with guard:
+            with isolation:
                 source.read(tick)
             took_s = time.monotonic() - started
-            if (slow_reads := self._slow_reads[guard]) < _SLOW_READS_TO_REPORT:
-                self._slow_reads[guard] = slow_reads + 1 if took_s > self._interval_s else 0
-                if self._slow_reads[guard] == _SLOW_READS_TO_REPORT:
-                    message = f"reading {guard.name} takes {took_s:.2f} s, so ticks are skipped."
+            if (slow_reads := self._slow_reads[isolation]) < _SLOW_READS_TO_REPORT:
+                self._slow_reads[isolation] = slow_reads + 1 if took_s > self._interval_s else 0
+                if self._slow_reads[isolation] == _SLOW_READS_TO_REPORT:
+                    message = (
+                        f"reading {isolation.name} takes {took_s:.2f} s, so ticks are skipped."
+                    )
                     keeper_link.send("warning", f"{message} Choose a longer interval.")

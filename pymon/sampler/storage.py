@@ -40,6 +40,7 @@ class Storage:
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = self._dropped_rows = 0
         self._synced_at = 0.0
+        self._awaiting_sync: list[threading.Event] = []
         self._busy_since: float | None = None
         self._trouble: str | None = None
         self._closing = False
@@ -62,6 +63,14 @@ class Storage:
                 self._dropped_rows += dropped.count(b"\n")
         self._work.set()
         self._report_stall(_STALLED_AFTER_S)
+
+    def sync(self, timeout_s: float) -> bool:
+        """Wait until the rows queued so far are on disk, and return whether they are."""
+        synced = threading.Event()
+        with self._lock:
+            self._awaiting_sync.append(synced)
+        self._work.set()
+        return synced.wait(timeout_s)
 
     def close(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -130,8 +139,10 @@ class Storage:
             journal.add(b"".join(self._waiting))
             self._waiting.clear()
             self._waiting_bytes = 0
+            awaiting, self._awaiting_sync = self._awaiting_sync, []
         sync = (
             closing
+            or bool(awaiting)
             or self._trouble is not None
             or journal.unsynced_bytes > _MOST_UNSYNCED_BYTES
             or self._clock.now() - self._synced_at >= _SYNC_EVERY_S
@@ -139,6 +150,8 @@ class Storage:
         journal.write(sync)
         if sync:
             self._synced_at = self._clock.now()
+        for synced in awaiting:
+            synced.set()
         if self._trouble or self._dropped_rows:
             self._report_recovery(journal)
 

@@ -8,6 +8,7 @@ from pymon.number_text import whole_number
 from pymon.slurm.conf import SlurmConf
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+_WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def job_id() -> str | None:
@@ -41,7 +42,19 @@ def rank_in(environ: bytes) -> int | None:
 
 def task_among_several() -> int | None:
     """Return this task's number, if its step has more than one."""
-    return _number("SLURM_PROCID") if _number("SLURM_STEP_NUM_TASKS") > 1 else None
+    return _number("SLURM_PROCID") if tasks_in_step() > 1 else None
+
+
+def tasks_in_step() -> int:
+    return _number("SLURM_STEP_NUM_TASKS") or 1
+
+
+def has_other_ranks() -> bool:
+    """Tell whether this process is part of work that spans other ranks or other nodes."""
+    sizes = [whole_number(os.environ.get(name)) or 0 for name in _WORLD_SIZE_VARIABLES]
+    return (
+        max(tasks_in_step(), _number("SLURM_JOB_NUM_NODES"), _number("SLURM_HET_SIZE"), *sizes) > 1
+    )
 
 
 def gpu_numbers() -> tuple[str | None, str | None]:

@@ -43,7 +43,7 @@ def find_one(job: JobArgument, cluster: str | None, root: Folder | None) -> Reco
 
 
 def find_all(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Recording]:
-    found = _locate(job, cluster, root)
+    found = locate(job, cluster, root)
     recordings = settle(found)
     for wait_s in COMPLETING_WAITS_S:
         if not _is_about_to_end(recordings):
@@ -92,11 +92,12 @@ def _catalog(cluster: str | None, root: Folder | None) -> Catalog:
     return Catalog(Path(os.path.abspath(directory)), cluster)
 
 
-def _locate(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Description]:
+def locate(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Description]:
+    """Describe the recordings that the argument means, without asking how their jobs ended."""
     if job is None:
         return _current_or_latest(cluster, root)
     if isinstance(job, Job):  # As `pymon.jobs` lists them
-        return _locate(job.id, cluster or job.cluster, root)
+        return locate(job.id, cluster or job.cluster, root)
     if isinstance(job, os.PathLike):
         return [_in_directory(os.fspath(job))]
     if isinstance(job, bool) or not (isinstance(job, str) or hasattr(job, "__index__")):

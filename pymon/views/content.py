@@ -347,7 +347,11 @@ def _last_readings(summary: Summary) -> Iterator[str]:
 def data_quality(summary: Summary, everything: bool) -> list[Field]:
     """Say what the data covers, what is missing from it, and which checks could not run."""
     quality = summary.quality
-    remarks = [*_missing(summary), *quality.notes, *_events(quality.events)]
+    # The finding of a job that the guard ended quotes its warning.
+    was_ended = any(finding.code == "ended_by_guard" for finding in summary.findings)
+    told = ("idle_cancel", "idle_warning") if was_ended else ("idle_cancel",)
+    events = [event for event in quality.events if event.kind not in told]
+    remarks = [*_missing(summary), *quality.notes, *_events(events)]
     if len(remarks) > _MOST_REMARKS and not everything:
         rest = len(remarks) - _MOST_REMARKS + 1
         remarks[_MOST_REMARKS - 1 :] = [f"{rest} more remarks: see --all."]

@@ -140,9 +140,14 @@ _said: set[str] = set()
 
 
 def say(text: str) -> None:
-    """Write one line to stderr, once, ignoring errors. Standard output is the command's."""
+    """Write one line to stderr, unless it has been said before."""
     if text and text not in _said:
         _said.add(text)
-        line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-        with contextlib.suppress(OSError):
-            os.write(2, f"pymon: {line}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+        write_line(text)
+
+
+def write_line(text: str) -> None:
+    """Write one line to stderr, ignoring errors. Standard output is the command's."""
+    line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    with contextlib.suppress(OSError):
+        os.write(2, f"pymon: {line}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from pymon import limits
 from pymon.config import Config, expand, load_config, user_name
@@ -20,20 +21,36 @@ _CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 _RAM_FOR_SEALING_MIB = 512
 
 
-def begin(name: str, interval_ms: int, root: str, stacks: str) -> tuple[Launch, tuple[str, ...]]:
+class Options(NamedTuple):
+    """The options of `pymon run` that hold none of the user's own text."""
+
+    interval_ms: int
+    stacks: str
+    idle: str
+    report: bool
+
+
+def begin(name: str, root: str, options: Options) -> tuple[Launch, tuple[str, ...]]:
     """Create and describe the recording. Return its launch, and any mistakes in the settings."""
     config = load_config()._replace(spool_dir=None)  # No epilog would come to empty the spool.
     start_ms = time.time_ns() // 1_000_000
     slurm_id, (job_gpus, hinted_gpus) = environment.job_id(), environment.gpu_numbers()
     stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(start_ms // 1000))
+    idle, problems = options.idle, config.problems
+    if idle.endswith(",cancel") and environment.has_other_ranks():
+        idle = idle.removesuffix(",cancel")
+        if not environment.rank():
+            reason = "it cannot see the GPUs of the job's other tasks or nodes"
+            problems += (f"--idle will only warn: {reason}. Use sbatch --gpu-monitor-idle.",)
     launch = Launch(
         job_id=layout.run_id(slurm_id, stamp, environment.task_among_several()),
         cluster=(slurm_id and local_cluster()) or layout.NO_CLUSTER,
         node=environment.node(),
         began_s=start_ms // 1000,
-        interval_ms=interval_ms,
+        interval_ms=options.interval_ms,
         launcher="run",
-        stacks=stacks if config.stacks else "off",
+        stacks=options.stacks if config.stacks else "off",
+        idle=idle,
         job_gpus=job_gpus,
         step_gpus=hinted_gpus,
         cuda_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
@@ -53,13 +70,15 @@ def begin(name: str, interval_ms: int, root: str, stacks: str) -> tuple[Launch, 
             "nodes": [launch.node],
             "start_ms": start_ms,
         }
+        if environment.task_among_several() is not None:
+            description["step"] = environment.variable("SLURM_STEP_ID")
         files.write_json(layout.job_file(directory, launch.attempt), description)
     except OSError as error:
         raise PymonError(
             f"{root or config.root} cannot be written ({error.strerror}). "
             "Choose another directory with --dir."
         ) from error
-    return launch._replace(run_directory=str(directory)), config.problems
+    return launch._replace(run_directory=str(directory)), problems
 
 
 def end(launch: Launch, status: int, end_ms: int) -> str:

@@ -14,7 +14,7 @@ from typing import NoReturn, TypeVar
 
 from pymon.errors import PymonError
 from pymon.recording.launch import Launch
-from pymon.wrapper import command, keeper, kernel, recording
+from pymon.wrapper import command, ending, keeper, kernel, recording
 from pymon.wrapper.command import say
 from pymon.wrapper.signals import SignalProbe, SignalRelay
 
@@ -22,6 +22,7 @@ _POLL_EVERY_S = 1
 _FILE_WORK_TIMEOUT_S = 20.0
 _SEALING_TIMEOUT_S = 60.0
 _SAMPLER_START_TIMEOUT_S = 15.0
+_REPORT_TIMEOUT_S = 15.0
 # Once one of these signals is pending, a child gets only this much time in all.
 _QUIT_SIGNALS, _QUIT_TIMEOUT_S = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}, 2.0
 
@@ -34,10 +35,9 @@ class _ChildError(Exception):
 
 def become_supervisor(
     arguments: Sequence[str],
-    interval_ms: int,
     root: str | None,
     name: str | None,
-    stacks: str,
+    options: recording.Options,
     blocked: Collection[int],
 ) -> NoReturn:
     """Replace the command line's process by a smaller one, without Click, that runs `main`.
@@ -50,7 +50,7 @@ def become_supervisor(
     # It stays off the command line, where `pkill -f train.py` would match pymon too.
     descriptor = kernel.memory_file("pymon-request", inheritable=True)
     with open(descriptor, "wb", closefd=False) as file:
-        pickle.dump((interval_ms, stacks, list(blocked), *encoded), file)
+        pickle.dump((options, list(blocked), *encoded), file)
     statement = (
         # Starting Python again resets the process's name, so restore that before any slow import.
         "from pymon.wrapper.kernel import set_process_name; set_process_name('pymon'); "
@@ -66,13 +66,13 @@ def main(request_descriptor: int) -> NoReturn:
     """Run and record the command that `become_supervisor` was given, then exit as it did."""
     with open(request_descriptor, "rb") as file:
         file.seek(0)
-        interval_ms, stacks, blocked, root, name, *arguments = pickle.load(file)
+        options, blocked, root, name, *arguments = pickle.load(file)
     command.fill_closed_streams()
     ignored = command.ignored_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     kernel.adopt_orphans()
     name = name or os.path.basename(arguments[0])
-    launch = _begin(os.fsdecode(name), interval_ms, os.fsdecode(root), stacks)
+    launch = _begin(os.fsdecode(name), os.fsdecode(root), options)
 
     probe = SignalProbe()
     try:
@@ -86,7 +86,7 @@ def main(request_descriptor: int) -> NoReturn:
         os._exit(error.exit_code)
     relay = SignalRelay(pid, probe)
     command.release_inherited_descriptors()
-    sampler = keeper.Keeper(say)
+    sampler = keeper.Keeper(say, command.write_line)
     if launch:
         sampler.start(launch)
 
@@ -96,12 +96,14 @@ def main(request_descriptor: int) -> NoReturn:
     if launch:
         _stop_sampler(sampler)
         _finish(launch, status, end_ms)
+        if options.report:
+            _report(launch)
     command.exit_like(status)
 
 
-def _begin(name: str, interval_ms: int, root: str, stacks: str) -> Launch | None:
+def _begin(name: str, root: str, options: recording.Options) -> Launch | None:
     try:
-        launch, problems = _run_in_child(lambda: recording.begin(name, interval_ms, root, stacks))
+        launch, problems = _run_in_child(lambda: recording.begin(name, root, options))
     except _ChildError as error:
         say(f"the command runs, but is not recorded: {error}")
         return None
@@ -126,6 +128,10 @@ def _wait_for_command(
                 probe.child_ended(pid)
         relay.stop_with_command()
         sampler.poll()
+        if sampler.cancel_asked:
+            sampler.cancel_asked = False
+            sampler.flush()
+            ending.end_command(command_pid, spared=(sampler.pid, probe.pid))
         received = kernel.next_signal(_POLL_EVERY_S)
         # The kernel's own SIGCHLD has a positive code. One that a process sent is passed on.
         if received and not (received.number == signal.SIGCHLD and received.code > 0):
@@ -164,6 +170,16 @@ def _finish(launch: Launch, status: int, end_ms: int) -> None:
     with contextlib.suppress(_ChildError):
         _run_in_child(lambda: recording.seal(launch), _SEALING_TIMEOUT_S)
     say(message)
+
+
+def _report(launch: Launch) -> None:
+    """Run the module that the plugin runs too. Its stderr is the user's."""
+    line = keeper.python_command_line("from pymon.cli.job_report import main; main()")
+    try:
+        pid = os.posix_spawn(line[0], line, {**os.environ, **launch.to_environ()})
+        _wait_or_kill(pid, _REPORT_TIMEOUT_S)
+    except (OSError, _ChildError) as error:
+        say(f"there is no report: {error}")
 
 
 def _run_in_child(work: Callable[[], _Result], timeout_s: float = _FILE_WORK_TIMEOUT_S) -> _Result:

@@ -29,6 +29,33 @@ def _time_to_start(case: Case) -> bool:
 
 
 @check(
+    "ended_by_guard",
+    "pymon ended the job, because its GPUs did nothing",
+    needs=[],
+    may_need=["cpus", "ram", "time"],
+    urgency=3,
+)
+def ended_by_guard(case: Case) -> Result | None:
+    job, events = case.summary.job, case.summary.quality.events
+    cancels = [event for event in events if event.kind == "idle_cancel" and event.span]
+    failures = [event for event in events if event.kind == "idle_cancel_failed"]
+    if not job or sum(each.count for each in cancels) <= sum(each.count for each in failures):
+        return None
+    # A command under `pymon run` may exit as it likes when it is told to end.
+    was_cancelled = "run-" in job.id or job.state in ("CANCELLED", "COMPLETING", None)
+    if not was_cancelled or not (case.summary.ended or job.state):
+        return None
+    option = "--idle " if "run-" in job.id else "--gpu-monitor-idle="
+    return Result(
+        case.gpus,
+        f'It warned: "{cancels[-1].message}"',
+        f"Find out why the work stopped. If the job needs such pauses, allow more time with "
+        f"{option}TIME,cancel, or turn the guard off with {option}off.",
+        problem=True,
+    )
+
+
+@check(
     "gpu_unused",
     "{gpus} did no work",
     needs=[utilisation, _time_to_start],

@@ -12,7 +12,7 @@ from pymon.sampler.clock import Clock
 from pymon.sampler.gpu.attribution import NO_GPUS, Allocation, Device
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.keeper_link import CrashMarker, start_thread
-from pymon.sampler.source import Guard, Source, SourceHungError, Tick
+from pymon.sampler.source import Isolation, Source, SourceHungError, Tick
 
 if TYPE_CHECKING:
     from pymon.sampler.gpu.driver import Driver
@@ -59,7 +59,7 @@ class NvmlSource(Source):
                 log.add("driver_unavailable", message)
             else:
                 self._opened = Driver(marker, log)
-                with Guard("NVML", log):
+                with Isolation("NVML", log):
                     self._opened.open(allocation, config, processes, clock.now)
             marker.calling = marker.NOTHING
             self._started.set()

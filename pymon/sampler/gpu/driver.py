@@ -18,7 +18,7 @@ from pymon.sampler.gpu.processes import GpuProcesses, PidCheck
 from pymon.sampler.gpu.reader import SHORTEST_ROW_S, GpuLostError, Reader
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.keeper_link import CrashMarker
-from pymon.sampler.source import Guard
+from pymon.sampler.source import Isolation
 
 _NO_DRIVER = (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 _NO_SLICES = (
@@ -33,7 +33,7 @@ class Driver:
     def __init__(self, marker: CrashMarker, log: EventLog) -> None:
         self._marker, self._log = marker, log
         self._description: Row = {}
-        self._devices: dict[Device, Guard] = {}  # All of the job's
+        self._devices: dict[Device, Isolation] = {}  # All of the job's
         self._readers: dict[Device, Reader] = {}  # Those that still answer
         self._xid_events: Any = None
         self._devices_by_board: dict[int | None, list[Device]] = {}
@@ -61,7 +61,7 @@ class Driver:
             "attribution": rule,
             "attribution_certain": certain,
         }
-        self._devices = {gpu: Guard("this GPU", self._log, gpu.key) for gpu in devices}
+        self._devices = {gpu: Isolation("this GPU", self._log, gpu.key) for gpu in devices}
         if not devices and any(device.lacks_slices for device in visible):
             self._log.add("mig_without_slices", _NO_SLICES)
         usable = list(filter(self._check_usable, devices))

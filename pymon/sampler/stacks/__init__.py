@@ -7,19 +7,21 @@ tick. The main thread only tells it about the GPUs, and writes the rows that it 
 import math
 import random
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from typing import NamedTuple
 
 from pymon import frames, procfs, py_spy
+from pymon.cgroups import JobCgroup, find_job_cgroup
 from pymon.config import Config, load_config
 from pymon.recording.journal import EventLog, Row, lines
 from pymon.recording.launch import Launch
-from pymon.sampler.cgroups import JobCgroup, find_job_cgroup
 from pymon.sampler.clock import Clock
 from pymon.sampler.gpu import NvmlSource
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.keeper_link import start_thread
-from pymon.sampler.source import Guard, Source, Tick
+from pymon.sampler.source import Isolation, Source, Tick
 from pymon.sampler.stacks.attention import Attention
 from pymon.sampler.stacks.pacing import Pacing
 from pymon.sampler.stacks.programs import Program, Programs
@@ -37,6 +39,27 @@ _LIST_PROCESSES_EVERY_S = 6.0
 _YOUNGEST_S = 0.2  # A Python that has only just started has no stack yet.
 # How often a worker is read after its program: if that waits for its workers, and otherwise
 _WORKER_CHANCE_IF_AWAITED, _WORKER_CHANCE = 0.6, 0.05
+# A process on a spinning GPU is read this often, to see whether it moves. Others get a second try.
+_READS_IF_SPINNING, _READS = 8, 2
+_BETWEEN_READS_S = 0.1
+
+
+class Sighting(NamedTuple):
+    """Says where one of the job's processes is now."""
+
+    rank: int | None
+    pid: int
+    place: str
+    moves: bool  # It drives a spinning GPU, and was seen at more than one line.
+
+
+class _Request:
+    """Asks the thread for a sighting of every rank."""
+
+    def __init__(self, spinning: Set[int]) -> None:
+        self.spinning = spinning
+        self.sightings: list[Sighting] = []
+        self.done = threading.Event()
 
 
 class StackSource(Source):
@@ -84,6 +107,13 @@ class StackSource(Source):
         self._attention.take_readings(now, self._gpus.utilisation_now())
         self._alert(was_needed)
 
+    def read_every_rank(self, spinning: Set[int], timeout_s: float) -> list[Sighting]:
+        """Record each rank's stack now, whatever the budgets. This is for the guard's thread."""
+        self._watcher.request = request = _Request(spinning)
+        self._watcher.changed.set()
+        request.done.wait(timeout_s if self._started else 0)
+        return request.sightings[:]
+
     def close(self) -> None:
         self._watcher.stop()
         self._write(self._clock.now())
@@ -119,6 +149,7 @@ class _Watcher:
         self._processes, self._attention = processes, attention
         self.rows: deque[tuple[float, str, Row, list[int]]] = deque()  # With their times and GPUs
         self.changed = threading.Event()
+        self.request: _Request | None = None
         self._programs = Programs()
         self._reader: StackReader | None = None
         self._cgroup: JobCgroup | None = None
@@ -132,8 +163,8 @@ class _Watcher:
             self._reader.spy.kill()
 
     def run(self) -> None:
-        guard = Guard("stacks", self._log)
-        with guard:
+        isolation = Isolation("stacks", self._log)
+        with isolation:
             self._cgroup = find_job_cgroup(self._launch.job_id)
             self._reader = self._open_reader()
         pacing = Pacing(self._clock.now(), self._launch.interval_ms)
@@ -141,9 +172,13 @@ class _Watcher:
             now = self._clock.now()
             if self.changed.wait(pacing.next_at(now, self._attention.is_needed) - now):
                 self.changed.clear()
+                if (request := self.request) and not request.done.is_set():
+                    with isolation:
+                        self._visit_all(request)
+                    request.done.set()
                 continue
             self._bytes = 0
-            with guard:
+            with isolation:
                 self._visit()
             pacing.settle(self._clock.now(), self._bytes)
 
@@ -156,11 +191,46 @@ class _Watcher:
         self._log.add("stacks_unavailable", f"Python stacks cannot be read: {message}")
         return None
 
-    def _visit(self) -> None:
+    def _list_programs(self) -> None:
         stats, owners = self._processes.workers, self._attention.owners
         if self._listed[0] is not stats or self._listed[1] is not owners:
             self._listed = (stats, owners)
             self._programs.update(stats, owners)
+
+    def _visit_all(self, request: _Request) -> None:
+        self._list_programs()
+        found = []
+        for program in self._programs.main:
+            if (row := program.threads_row(self._clock.now())) is None:
+                continue
+            self._keep("threads", row)
+            readings = self._read_repeatedly(program, not request.spinning.isdisjoint(program.gpus))
+            if readings and readings[0].detail == frames.LAUNCHER:
+                continue
+            place = f"{row['name']}, {row['state']}"
+            if readings:
+                inside = readings[0].inside
+                place = f"{readings[0].frame}{f', inside {inside}' if inside else ''}"
+            moves = len({(reading.frame, reading.inside) for reading in readings}) > 1
+            found.append(
+                (program, bool(readings), Sighting(program.rank, program.pid, place, moves))
+            )
+        # Shells and helpers are named only if there is nothing better.
+        telling = [seen for program, has_stack, seen in found if program.gpus or has_stack]
+        request.sightings = telling or [seen for *_, seen in found]
+
+    def _read_repeatedly(self, program: Program, spins: bool) -> list[frames.Reading]:
+        readings: list[frames.Reading] = []
+        for _ in range(_READS_IF_SPINNING if spins else _READS):
+            if reading := self._read_stack(program, program):
+                readings.append(reading)
+            if (readings and not spins) or not (self._reader and self._reader.can_read(program)):
+                break
+            time.sleep(random.uniform(0, 2) * _BETWEEN_READS_S)
+        return readings
+
+    def _visit(self) -> None:
+        self._list_programs()
         if (program := self._next_program()) is None:
             return
         if (row := program.threads_row(self._clock.now())) is None:

@@ -14,7 +14,7 @@ from pymon.analysis.rules import Rules
 from pymon.analysis.summarize import summarize, summarize_all
 from pymon.config import Config
 from pymon.run import Run
-from tests.unit.analysis.made_runs import busy_gpu, job, log, task
+from tests.unit.analysis.made_runs import busy_gpu, events, job, log, task
 from tests.unit.analysis.test_findings import HOUR, between, every
 from tests.unit.analysis.test_not_fine import diverging, stuck_clock, untuned
 from tests.unit.golden.test_golden import SCENARIOS
@@ -35,9 +35,24 @@ def nearly_full_of_declared_capacity():
     return Run.from_tables({"gpu": run.gpu}, job=run.job, nodes=[replace(node, gpus=gpus)])
 
 
+def ended_by_guard(*more, state="CANCELLED"):
+    cancel = {"kind": "idle_cancel", "code": 900, "message": "The job's GPU has been idle for 15m."}
+    return job(busy_gpu(), events=events(cancel, *more), state=state)
+
+
+def test_the_guard_is_credited_only_with_an_ending_that_is_its_own():
+    def is_credited(run):
+        return "ended_by_guard" in [finding.code for finding in summarize(run).findings]
+
+    assert is_credited(ended_by_guard())
+    assert not is_credited(ended_by_guard({"kind": "idle_cancel_failed"}))
+    assert not is_credited(ended_by_guard(state="COMPLETED"))
+
+
 def test_no_finding_is_both_found_and_not_run():
     scenarios = [make() for make in SCENARIOS.values()]
     others = (braked, nearly_full_of_declared_capacity, one_slow, stuck_clock, diverging, untuned)
+    others += (ended_by_guard,)
     seen = set()
     for runs in [*scenarios, *([make()] for make in others)]:
         summary = summarize_all(runs)

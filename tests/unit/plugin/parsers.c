@@ -15,9 +15,10 @@
 #include "settings.h"
 
 #define MOST_WORDS 16
+#define OPTIONS 5
 
 /* Slurm's side of the options. */
-static struct spank_option *registered[3];
+static struct spank_option *registered[OPTIONS];
 static size_t registered_count;
 static spank_context_t context;
 static const char *option_text;
@@ -27,7 +28,7 @@ void slurm_error(const char *format, ...) {}
 
 spank_err_t spank_option_register(spank_t spank, struct spank_option *option)
 {
-	registered[registered_count++ % 3] = option;
+	registered[registered_count++ % OPTIONS] = option;
 	return ESPANK_SUCCESS;
 }
 
@@ -66,7 +67,8 @@ static void check_options(const struct settings *settings, const char *text)
 		assert(request->interval_ms == settings_clamp_interval(settings, request->interval_ms));
 		assert(strnlen(request->dir, sizeof request->dir) < sizeof request->dir);
 		assert((request->stacks == STACKS_UNSAID) || strcmp(stacks_name(request->stacks), text) == 0);
-		for (size_t option = 0; option < 3; option++)
+		assert(!request->idle[0] || idle_rule_is_valid(request->idle));
+		for (size_t option = 0; option < OPTIONS; option++)
 			assert(registered[option]->cb(0, text, 0) == 0 || context == S_CTX_LOCAL);
 	}
 }

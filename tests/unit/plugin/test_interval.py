@@ -9,12 +9,13 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from pymon.errors import UsageError
-from pymon.interval import parse_interval
+from pymon.interval import parse_idle_rule, parse_interval
 
 SOURCE = Path(__file__).parents[3] / "spank" / "interval.c"
 
 ffi = cffi.FFI()
 ffi.cdef("int64_t interval_parse(const char *); const char *interval_format(int64_t, char *);")
+ffi.cdef("bool idle_rule_is_valid(const char *);")
 
 NEAR_INTERVALS = st.one_of(
     st.from_regex(r"[0-9]{0,11}(\.[0-9]{0,8})?(ms|s|m|h|)", fullmatch=True),
@@ -67,3 +68,26 @@ def test_both_parsers_agree_on_any_text(plugin, text):
 def test_an_interval_in_a_message_can_be_typed_back(plugin, ms):
     buffer = ffi.new("char[24]")
     assert parse_interval(ffi.string(plugin.interval_format(ms, buffer)).decode()) == ms
+
+
+def is_idle_rule(text):
+    try:
+        parse_idle_rule(text)
+    except UsageError:
+        return False
+    return True
+
+
+def test_a_limit_on_idle_time_needs_a_minute_and_a_unit(plugin):
+    good = {"1m": (60, False), "60s": (60, False), "1.5h,cancel": (5400, True), "off": None}
+    for text, rule in good.items():
+        assert plugin.idle_rule_is_valid(text.encode()) and parse_idle_rule(text) == rule
+    for text in ("", "59s", "120", "120,cancel", "cancel", "off,cancel", "15m,", "15m,kill", "1d"):
+        assert not plugin.idle_rule_is_valid(text.encode()) and not is_idle_rule(text)
+
+
+@seed(1)
+@settings(max_examples=300, deadline=None, database=None)
+@given(time=NEAR_INTERVALS, rest=st.sampled_from(["", ",cancel", ",cancel,cancel", ",", "cancel"]))
+def test_both_parsers_agree_on_any_limit(plugin, time, rest):
+    assert plugin.idle_rule_is_valid((time + rest).encode()) == is_idle_rule(time + rest)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pymon.sampler.cgroups import JobCgroup, find_job_cgroup
+from pymon.cgroups import JobCgroup, find_job_cgroup
 from pymon.sampler.host import CgroupRam, ProcessRam
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -1,0 +1,137 @@
+"""Ends a job's standard error with its summary. docs/guard.md says when.
+
+The plugin runs this module as the job's user: in the epilog of the batch script's node, or as srun
+or salloc exits. `pymon run --report` runs it too. Each kills it after 15 s.
+"""
+
+import os
+import signal
+import stat
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from pymon import limits
+from pymon.cgroups import JobCgroup, find_job_cgroup
+from pymon.config import Config
+from pymon.errors import PymonError
+from pymon.recording import destination, files, mounts
+from pymon.recording.journal import escape
+from pymon.recording.launch import Launch
+from pymon.slurm import commands, environment
+from pymon.store import ending
+from pymon.store.description import Recording
+
+_GIVE_UP_AFTER_S = 13.0
+_WATCH_EVERY_S = 0.02
+# Inside a job, the report needs this much of its RAM to be free at first, and this much throughout.
+_FREE_TO_START, _FREE_TO_GO_ON = 384 << 20, 128 << 20
+
+
+class _Report:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._job_id = launch.job_id
+        self._writing = threading.Lock()  # It is never released, so that only one text is written.
+        self._cgroup: JobCgroup | None = None
+        if launch.launcher == "run" and (slurm_id := environment.job_id()):
+            self._cgroup = find_job_cgroup(slurm_id)
+
+    def run(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+        config = destination.load_users_config()
+        find = ending.ending_run if self._launch.launcher == "run" else ending.ending_job
+        if not (recordings := find(self._launch, config)):
+            return
+        self._job_id = recordings[0].job.id
+        if not self._has_ram(_FREE_TO_START):
+            self.give_up("the job has too little RAM to spare")
+        text, verdict = _summarize(recordings, config, to_file=bool(self._launch.report_file))
+        self._write(f"\n{text}\n")
+        if config.verdict_in_comment and self._launch.launcher != "run":
+            _set_comment(self._job_id, verdict)
+
+    def give_up(self, reason: str) -> NoReturn:
+        who = "pymon" if self._launch.launcher == "run" else "gpu-monitor"
+        line = f"there is no report, as {escape(reason)}. See: pymon summary {self._job_id}"
+        with suppress(OSError):
+            self._write(f"{who}: {line}\n")
+        os._exit(1)
+
+    def _watch(self) -> None:
+        deadline = time.monotonic() + _GIVE_UP_AFTER_S
+        started_at_ease = self._has_ram(_FREE_TO_START)
+        while time.monotonic() < deadline:
+            if started_at_ease and not self._has_ram(_FREE_TO_GO_ON):
+                self.give_up("the job has too little RAM to spare")
+            time.sleep(_WATCH_EVERY_S)
+        self.give_up(f"it was not ready within {_GIVE_UP_AFTER_S:g} s")
+
+    def _has_ram(self, wanted: int) -> bool:
+        if not self._cgroup or not (limit := self._cgroup.memory_limit()):
+            return True
+        return limit - (self._cgroup.memory_used() or 0) >= wanted
+
+    def _write(self, text: str) -> None:
+        if not self._writing.acquire(blocking=False):
+            return
+        if not (path := self._launch.report_file):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+            return
+        mounts.locate(path)
+        # Where the job had a /tmp of its own, this name is not its file.
+        if stat.S_ISREG((status := os.stat(path)).st_mode) and status.st_uid == os.geteuid():
+            with files.Output(Path(path), create=False) as output:
+                output.append(text.encode(errors="backslashreplace"))
+
+
+def _summarize(recordings: list[Recording], config: Config, to_file: bool) -> tuple[str, str]:
+    """Return the summary as `pymon summary` prints it, and its verdict."""
+    from pymon.analysis.rules import Rules
+    from pymon.analysis.summarize import summarize_all
+    from pymon.store.reading import read_as_it_is
+    from pymon.views import content
+    from pymon.views.terminal import Terminal
+    from pymon.views.text import to_text
+
+    summary = summarize_all(map(read_as_it_is, recordings), Rules.of_site(config))
+    # The epilog does not know the user's locale, so a file gets ASCII.
+    terminal = Terminal(unicode=False) if to_file else Terminal.of(sys.stderr)
+    return to_text(summary, terminal), content.verdict(summary)
+
+
+def _set_comment(job_id: str, verdict: str) -> None:
+    """Put the verdict where Slurm's MailProg can read it, unless the job has a comment already.
+
+    The controller refuses to change a job that has ended, but accounting lets its owner do so.
+    """
+    if not commands.run("sacct", "-nPX", f"--jobs={job_id}", "--format=Comment").strip():
+        change = ("where", f"JobID={job_id}", "set", f"Comment=pymon: {escape(verdict)}")
+        commands.run("sacctmgr", "--immediate", "modify", "job", *change)
+
+
+def main() -> NoReturn:
+    limits.bound_libraries()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's last one is meant for the job.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    launch = Launch.from_environ()
+    if not launch.job_id:
+        sys.exit("The plugin runs this module when a job ends. Use `pymon summary` instead.")
+    report = _Report(launch)
+    try:
+        report.run()
+    except Exception as error:
+        is_known = isinstance(error, OSError | PymonError | commands.NoAnswerError)
+        cause = str(error) if is_known else repr(error)
+        if launch.report_file:
+            print(" ".join(cause.split()), file=sys.stderr, flush=True)  # For slurmd's log
+        report.give_up(f"making it failed ({cause})")
+    os._exit(0)  # Unloading pyarrow would only keep the node waiting.
+
+
+if __name__ == "__main__":
+    main()
