@@ -1,4 +1,4 @@
-# make test, make demo: see README.md.  make install: see docs/admins.md.
+# make test, make demo: see README.md.  make install, make deb, make rpm: see docs/admins.md.
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= /etc
@@ -11,7 +11,7 @@ KEEPER := $(PREFIX)/libexec/pymon/pymon-keeper
 # The plugin looks for it beside the keeper.
 ALLOW_STACKS := $(dir $(KEEPER))allow-stacks
 
-.PHONY: all install uninstall clean FORCE
+.PHONY: all install files uninstall deb rpm clean FORCE
 all: $(BUILD)/gpu_monitor.so $(BUILD)/pymon-keeper
 
 # The plugin and the keeper. For a Slurm outside /usr, add CPPFLAGS=-I<its prefix>/include.
@@ -56,8 +56,13 @@ COMPLETION_fish := $(SHARE)/fish/vendor_completions.d/pymon.fish
 install_completion = install -d '$(dir $(COMPLETION_$1))' && umask 022 && \
 	_PYMON_COMPLETE=$1_source '$(ENV)/bin/python' -I -m pymon >'$(COMPLETION_$1)'
 
+install: files
+	@echo "Add this line to Slurm's plugstack.conf, then restart slurmd:"
+	@echo "  include $(PREFIX)/share/pymon/plugstack.conf"
+	@echo "On a configless site, add that file's one line itself, on the controller."
+
 # Every user must be able to run what is installed, whatever the admin's umask.
-install: all
+files: all
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "pymon needs Python 3.11 or newer: make install PYTHON=/usr/bin/python3.11" >&2; exit 1; }
 	@test -e '$(ENV)/$(OURS)' || test -z "$$(ls -A '$(ENV)' 2>/dev/null)" || { \
@@ -71,9 +76,10 @@ install: all
 	$(call install_completion,bash)
 	$(call install_completion,zsh)
 	$(call install_completion,fish)
+	umask 022 && '$(ENV)/bin/python' -I packaging/manual_pages.py $(BUILD)/gpu_monitor.so '$(SHARE)/man'
 	install -d '$(dir $(COMMAND))' '$(SHARE)/pymon' '$(dir $(CONFIG))'
 	ln -sf python '$(ENV)/bin/pymon-launch'
-	sed 's|@PYMON_ENV@|$(PYMON_ENV)|' etc/launcher.sh >'$(COMMAND)'
+	sed 's|@PYMON_ENV@|$(PYMON_ENV)|' packaging/launcher.sh >'$(COMMAND)'
 	chmod 755 '$(COMMAND)'
 	install -D -m 755 $(BUILD)/pymon-keeper '$(DESTDIR)$(KEEPER)'
 	install -D -m 644 pymon/allow-stacks/sitecustomize.py '$(DESTDIR)$(ALLOW_STACKS)/sitecustomize.py'
@@ -81,22 +87,33 @@ install: all
 	echo 'optional $(PLUGIN) python=$(PYMON_ENV)/bin/python interval=5s min_interval=200ms default=off' \
 		>'$(SHARE)/pymon/plugstack.conf'
 	chmod 644 '$(SHARE)/pymon/plugstack.conf'
-	install -D -m 755 -t '$(SHARE)/pymon' etc/mail-with-verdict
-	install -D -m 644 -t '$(SHARE)/pymon/prometheus' etc/prometheus/*
-	test -e '$(CONFIG)' || install -m 644 etc/config.toml '$(CONFIG)'
-	@echo "Add this line to Slurm's plugstack.conf, then restart slurmd:"
-	@echo "  include $(PREFIX)/share/pymon/plugstack.conf"
-	@echo "On a configless site, add that file's one line itself, on the controller."
+	install -D -m 755 -t '$(SHARE)/pymon' packaging/mail-with-verdict
+	install -D -m 644 -t '$(SHARE)/pymon/prometheus' packaging/prometheus/*
+	sed -i 's|/usr/local/bin/pymon|$(PREFIX)/bin/pymon|' '$(SHARE)/pymon/prometheus/pymon-top.service'
+	test -e '$(CONFIG)' || install -m 644 packaging/config.toml '$(CONFIG)'
 
 # Recordings stay, and so does a config.toml that the admin has changed.
 uninstall:
 	rm -f '$(DESTDIR)$(PLUGIN)' '$(DESTDIR)$(KEEPER)' '$(COMMAND)' '$(SHARE)/pymon/plugstack.conf' \
-		'$(COMPLETION_bash)' '$(COMPLETION_zsh)' '$(COMPLETION_fish)'
+		'$(COMPLETION_bash)' '$(COMPLETION_zsh)' '$(COMPLETION_fish)' \
+		'$(SHARE)'/man/man1/pymon.1.gz '$(SHARE)'/man/man1/pymon-*.1.gz '$(SHARE)/man/man7/gpu-monitor.7.gz'
 	rm -rf '$(DESTDIR)$(ALLOW_STACKS)' '$(SHARE)/pymon/mail-with-verdict' '$(SHARE)/pymon/prometheus'
 	if test -e '$(ENV)/$(OURS)'; then rm -rf '$(ENV)'; fi
-	if cmp -s etc/config.toml '$(CONFIG)'; then rm '$(CONFIG)'; fi
+	if cmp -s packaging/config.toml '$(CONFIG)'; then rm '$(CONFIG)'; fi
 	rmdir '$(dir $(DESTDIR)$(KEEPER))' '$(SHARE)/pymon' '$(dir $(CONFIG))' 2>/dev/null || true
 	@echo "Remove pymon's line from Slurm's plugstack.conf, then restart slurmd."
+
+# A package installs under /usr, and runs on the system's Python.
+REVISION ?= 1
+PACKER_deb := dpkg-deb
+PACKER_rpm := rpmbuild
+deb rpm:
+	@command -v $(PACKER_$@) >/dev/null || { \
+		echo "make $@ needs $(PACKER_$@). Install it, or use make install." >&2; exit 1; }
+	rm -rf $(BUILD)/$@/stage
+	umask 022 && $(MAKE) --no-print-directory files BUILD=$(BUILD)/$@ PREFIX=/usr \
+		DESTDIR='$(abspath $(BUILD))/$@/stage' $(if $(filter file,$(origin PYTHON)),PYTHON=$(realpath /usr/bin/python3))
+	packaging/build-package $@ $(BUILD)/$@ $(REVISION)
 
 clean:
 	rm -rf $(BUILD)

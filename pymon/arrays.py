@@ -9,7 +9,6 @@ pandas where it is installed. That takes longer than a summary, and the epilog h
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cache
-from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,21 +35,28 @@ def arrow_schema(table: str) -> pa.Schema:
     return pa.schema([(column.name, ARROW_TYPES[column.type]) for column in schema.TABLES[table]])
 
 
+@cache
+def _schema_of(table: str, columns: tuple[str, ...]) -> pa.Schema:
+    whole = arrow_schema(table)
+    return pa.schema([whole.field(name) for name in columns or whole.names])
+
+
 def empty_table(table: str) -> pa.Table:
     return pa.Table.from_batches([], arrow_schema(table))
 
 
 def conform(rows: pa.Table, table: str, columns: Sequence[str] | None = None) -> pa.Table:
     """Give `rows` exactly the table's columns and types. A missing column is all null."""
-    whole = arrow_schema(table)
-    fields = [whole.field(name) for name in columns or whole.names]
+    wanted = _schema_of(table, tuple(columns or ()))
+    if rows.schema.equals(wanted, check_metadata=True):
+        return rows
     present = set(rows.column_names)
     arrays = []
     nulls = cache(lambda kind: pa.nulls(len(rows), kind))  # Missing columns share their buffers.
-    for field in fields:
+    for field in wanted:
         cells = rows[field.name] if field.name in present else nulls(field.type)
         arrays.append(cells if cells.type == field.type else cells.cast(field.type))
-    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+    return pa.Table.from_arrays(arrays, schema=wanted)
 
 
 def repeated(value: str | int, count: int) -> pa.Array:
@@ -83,6 +89,12 @@ def numbers(column: pa.ChunkedArray) -> Floats | None:
         return None
     parts = [_chunk(chunk).astype(float, copy=False) for chunk in column.chunks if len(chunk)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def floats(column: pa.ChunkedArray) -> Floats:
+    """Convert a column to floats, with NaN for null."""
+    values = numbers(column)
+    return np.full(len(column), np.nan) if values is None else values
 
 
 def _chunk(chunk: pa.Array) -> NDArray[Any]:
@@ -172,6 +184,8 @@ def known_min(values: Iterable[_Number | None]) -> _Number | None:
 
 
 def known_median(values: Iterable[float | None]) -> float | None:
+    from statistics import median  # The sealer has no use for it, and it is slow to import.
+
     known = [value for value in values if value is not None]
     return median(known) if known else None
 

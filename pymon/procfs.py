@@ -5,6 +5,7 @@ import os
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _CHUNK = 16384
+_EXIT_SIGNAL_FIELD = 35  # In /proc/PID/stat, counting from the field after the name
 
 # pymon's own processes, which the sampler must not count as the job's
 SAMPLER_NAME, KEEPER_NAME = b"pymon-sampler", b"pymon-keeper"
@@ -79,6 +80,11 @@ class Stat:
         self.cpu = int(fields[11]) + int(fields[12])
         self.children_cpu = int(fields[13]) + int(fields[14])
         self.start_s = int(fields[19]) / TICKS_PER_S
+
+    @property
+    def is_thread(self) -> bool:
+        """/proc does not list threads, but opens them by id. Only they have no exit signal."""
+        return self.text.rpartition(b") ")[2].split()[_EXIT_SIGNAL_FIELD] == b"-1"
 
 
 def read_stat(pid: int, previous: Stat | None = None) -> Stat | None:

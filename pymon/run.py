@@ -30,6 +30,11 @@ class Source(Protocol):
 
     def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]: ...
 
+    def scan_parts(
+        self, table: str, columns: Sequence[str]
+    ) -> Iterator[tuple[str | None, pa.Table]]:
+        return self.scan(table, columns)
+
     def quality(self) -> Quality: ...
 
 
@@ -134,6 +139,12 @@ class Run:
         """Yield each node that has rows, with its rows in the order recorded. Nothing is cached."""
         return self._source.scan(table, _checked_columns(table, columns))
 
+    def scan_parts(
+        self, table: str, columns: Sequence[str] | None = None
+    ) -> Iterator[tuple[str | None, pa.Table]]:
+        """Do as `scan`, but yield a node's rows in several parts if they are many."""
+        return self._source.scan_parts(table, _checked_columns(table, columns))
+
     def _whole(self, table: str) -> pa.Table:
         parts = [rows for _, rows in self.scan(table)]
         return pa.concat_tables(parts) if parts else empty_table(table)
@@ -155,7 +166,7 @@ def _checked_columns(table: str, columns: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(columns or known))
 
 
-class _Memory:
+class _Memory(Source):
     def __init__(self, tables: Mapping[str, pa.Table], quality: Quality | None) -> None:
         self._tables = tables
         self._quality = quality or Quality()

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -162,10 +163,8 @@ static long long now_ms(void)
 
 static bool leaves_within(const struct child *child, int ms)
 {
-	const struct timespec pause = {.tv_nsec = 1000000};
-
-	for (long long deadline = now_ms() + ms; is_alive(child); nanosleep(&pause, NULL))
-		if (now_ms() >= deadline)
+	for (long long began = now_ms(); is_alive(child); poll(NULL, 0, now_ms() - began < 50 ? 1 : 10))
+		if (now_ms() - began >= ms)
 			return false;
 	return true;
 }
@@ -182,4 +181,29 @@ bool child_finish(const struct child *child, int grace_ms)
 		kill(child->pid, SIGKILL);
 	leaves_within(child, KILL_WAIT_MS);
 	return false;
+}
+
+/* 0 on a kernel that does not count it. */
+static long long waited_for_cpu_ms(pid_t pid)
+{
+	char path[32], text[128] = "";
+	long long waited_ns = 0;
+
+	snprintf(path, sizeof path, "%d/schedstat", (int)pid);
+	int fd = openat(proc, path, O_RDONLY | O_CLOEXEC);
+	if (fd >= 0 && read(fd, text, sizeof text - 1) > 0)
+		sscanf(text, "%*s %lld", &waited_ns);
+	close(fd);
+	return waited_ns / 1000000;
+}
+
+bool child_finish_fairly(const struct child *child, int grace_ms, int longest_ms)
+{
+	long long began = now_ms(), left_ms = grace_ms;
+
+	while (left_ms > 0 && !leaves_within(child, (int)left_ms)) {
+		long long allowed_ms = grace_ms + waited_for_cpu_ms(child->pid);
+		left_ms = (allowed_ms < longest_ms ? allowed_ms : longest_ms) - (now_ms() - began);
+	}
+	return child_finish(child, 0);
 }

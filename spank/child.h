@@ -29,3 +29,6 @@ bool child_start(const struct launch *launch, struct child *child);
 
 /* Waits up to `grace_ms` for it to leave, then kills its group. Returns whether it left by itself. */
 bool child_finish(const struct child *child, int grace_ms);
+
+/* The same, but time in which it waits for a CPU is added to the grace, up to `longest_ms` in all. */
+bool child_finish_fairly(const struct child *child, int grace_ms, int longest_ms);

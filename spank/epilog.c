@@ -11,8 +11,12 @@
 #include "notices.h"
 #include "record.h"
 
-/* The node is held meanwhile. What is not sealed by then is sealed on first read. */
+/*
+ * The node is held meanwhile, and what is not sealed is left to the first reader. Time in which
+ * the sealer waits for a CPU on a crowded node does not count, up to the second limit.
+ */
 #define SEAL_DEADLINE_MS 4000
+#define LONGEST_SEALING_MS 30000
 
 static void log_last_line(int output, const char *job_id, const char *work)
 {
@@ -31,13 +35,13 @@ static void log_last_line(int output, const char *job_id, const char *work)
 
 struct chore {
 	char *module;
-	int deadline_ms;
+	int deadline_ms, longest_ms;
 	const char *work, *if_late;
 };
 
-static const struct chore sealing = {"pymon.store.epilog", SEAL_DEADLINE_MS, "sealing",
+static const struct chore sealing = {"pymon.store.epilog", SEAL_DEADLINE_MS, LONGEST_SEALING_MS, "sealing",
 				     "was not sealed in time; its first reader will finish that"};
-static const struct chore reporting = {REPORT_MODULE, REPORT_DEADLINE_MS, "reporting",
+static const struct chore reporting = {REPORT_MODULE, REPORT_DEADLINE_MS, REPORT_DEADLINE_MS, "reporting",
 				       "did not get its report in time"};
 
 static void run(const struct chore *chore, const struct settings *settings, const struct user *user,
@@ -61,7 +65,7 @@ static void run(const struct chore *chore, const struct settings *settings, cons
 	};
 	if (!child_start(&launch, &child))
 		log_for_admin("job %s: cannot start %s: %m", job_id, chore->work);
-	else if (!child_finish(&child, chore->deadline_ms))
+	else if (!child_finish_fairly(&child, chore->deadline_ms, chore->longest_ms))
 		log_for_admin("job %s %s", job_id, chore->if_late);
 	log_last_line(output[0], job_id, chore->work);
 	close(output[0]);
@@ -77,7 +81,8 @@ void epilog_run(spank_t spank, const struct settings *settings)
 	if (record < 0)
 		return;
 	/* There is no user in it if no step ran here, and then nothing was sampled. */
-	bool sampled = record_read_environment(record, &environment) && record_read_user(record, &user);
+	bool sampled = record_read_environment(record, &environment) && record_read_user(record, &user) &&
+		       !job_is_too_young(&environment);
 	close(record);
 	record_remove(spank, settings);
 	if (sampled)

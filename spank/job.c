@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "keeper/keeper.h"
 #include "log.h"
 #include "site.h"
 
@@ -105,6 +106,9 @@ void job_describe(spank_t spank, const struct settings *settings, const struct r
 	}
 	if (request->wish == WISH_UNSAID)
 		environment_add(environment, UNASKED_VARIABLE, "1");
+	if (request->wish == WISH_UNSAID && settings->record_after_ms)
+		environment_add_number(environment, START_AT_VARIABLE,
+				       time(NULL) + 1 + settings->record_after_ms / 1000);
 	if (knows_allocation) {
 		const char *gpus = job_variable(spank, "SLURM_JOB_GPUS");
 		environment_add(environment, "PYMON_JOB_GPUS", gpus ? gpus : "");
@@ -117,6 +121,13 @@ void job_describe(spank_t spank, const struct settings *settings, const struct r
 	add_short(environment, "PYMON_JOB_CPUS", job_variable(spank, "SLURM_JOB_CPUS_PER_NODE"));
 	if (spank_context() == S_CTX_REMOTE)
 		add_short(environment, "PYMON_STEP_NODES", job_variable(spank, "SLURM_STEP_NODELIST"));
+}
+
+bool job_is_too_young(const struct environment *environment)
+{
+	const char *start_at = environment_get(environment, START_AT_VARIABLE);
+
+	return start_at && time(NULL) < atoll(start_at) && !environment_get(environment, STARTED_VARIABLE);
 }
 
 /* Puts the directory beside the keeper first on PYTHONPATH. A nested step inherits it: drop that copy. */

@@ -34,5 +34,8 @@ bool job_has_gpus(spank_t spank);
 void job_describe(spank_t spank, const struct settings *settings, const struct request *request,
 		  bool knows_allocation, struct environment *environment);
 
+/* With record_after=: whether no sampler has been started for this job yet. */
+bool job_is_too_young(const struct environment *environment);
+
 /* In a step: have its Python processes permit the reading of their stacks. */
 void job_allow_stacks(spank_t spank, const struct settings *settings);

@@ -148,19 +148,31 @@ static int take_idle(int value, const char *text, int remote)
 	return 0;
 }
 
-void options_register(spank_t spank, const struct settings *settings)
+static struct spank_option *const options[] = {
+	&interval_option, &dir_option, &stacks_option, &report_option, &idle_option, NULL,
+};
+
+static void write_usage(int64_t default_ms)
 {
 	char interval[INTERVAL_TEXT_SIZE];
 
-	site = settings;
 	snprintf(interval_usage, sizeof interval_usage,
 		 "Record the job's use of GPUs, CPUs and RAM every INTERVAL (default %s). "
-		 "Then see `pymon summary JOBID`.", interval_format(site->interval_ms, interval));
-	spank_option_register(spank, &interval_option);
-	spank_option_register(spank, &dir_option);
-	spank_option_register(spank, &stacks_option);
-	spank_option_register(spank, &report_option);
-	spank_option_register(spank, &idle_option);
+		 "Then see `pymon summary JOBID`.", interval_format(default_ms, interval));
+}
+
+void options_register(spank_t spank, const struct settings *settings)
+{
+	site = settings;
+	write_usage(site->interval_ms);
+	for (size_t i = 0; options[i]; i++)
+		spank_option_register(spank, options[i]);
+}
+
+struct spank_option *const *gpu_monitor_options(void)
+{
+	write_usage(settings_parse(0, NULL, NULL).interval_ms);
+	return options;
 }
 
 /*

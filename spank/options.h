@@ -28,3 +28,6 @@ const struct request *options_on_node(spank_t spank, const struct settings *sett
 bool options_want_report(void);
 /* In srun and salloc, once the options have been processed */
 enum wish options_report_flag(void);
+
+/* Exported, so that the manual page has the text of `sbatch --help`. The list ends with NULL. */
+struct spank_option *const *gpu_monitor_options(void);

@@ -60,6 +60,8 @@ static const char *apply(struct settings *settings, const char *argument)
 		return set_interval(&settings->min_interval_ms, value);
 	if ((value = value_after(argument, "max_interval=")))
 		return set_interval(&settings->max_interval_ms, value);
+	if ((value = value_after(argument, "record_after=")))
+		return strcmp(value, "0") == 0 ? NULL : set_interval(&settings->record_after_ms, value);
 	if ((value = value_after(argument, "default=")))
 		return set_switch(&settings->default_on, value);
 	if ((value = value_after(argument, "report=")))
@@ -67,7 +69,7 @@ static const char *apply(struct settings *settings, const char *argument)
 	if ((value = value_after(argument, "stacks=")))
 		return set_stacks(&settings->stacks, value);
 	return "the settings are python=, keeper=, state_dir=, interval=, min_interval=, "
-	       "max_interval=, default=, report= and stacks=";
+	       "max_interval=, default=, record_after=, report= and stacks=";
 }
 
 struct settings settings_parse(int argc, char **argv, complaint_fn *complain)

@@ -14,6 +14,7 @@ struct settings {
 	int64_t interval_ms;
 	int64_t min_interval_ms;
 	int64_t max_interval_ms;
+	int64_t record_after_ms;
 	bool default_on;
 	bool report;
 	enum stacks stacks;

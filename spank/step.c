@@ -6,6 +6,7 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <slurm/slurm.h>
 #include <stdio.h>
 #include <sys/file.h>
@@ -61,6 +62,34 @@ static bool allows_stacks(const struct request *request)
 	       (request->stacks == STACKS_UNSAID ? of_job : request->stacks) == STACKS_ALLOW;
 }
 
+static void send_byte(int fd, char byte)
+{
+	/* Neither blocks nor raises SIGPIPE: this process holds a reading end. */
+	if (write(fd, &byte, 1) < 0 && errno != EAGAIN)
+		log_for_admin("cannot reach the keeper: %m");
+}
+
+static void send_request(char request)
+{
+	int lock = record_open_lock(step.record);
+
+	if (lock >= 0) {
+		send_byte(lock, request);
+		close(lock);
+	}
+}
+
+/* A step that asks for monitoring does not wait for the site's record_after=. */
+static void start_early(void)
+{
+	static struct environment started;
+
+	environment_add(&started, STARTED_VARIABLE, "1");
+	if (record_add_environment(step.record, &started) &&
+	    record_read_environment(step.record, &step.environment))
+		send_request(REQUEST_START);
+}
+
 void step_prepare(spank_t spank, const struct settings *settings)
 {
 	const struct request *request = options_on_node(spank, settings);
@@ -82,7 +111,12 @@ void step_prepare(spank_t spank, const struct settings *settings)
 			 (step.id != SLURM_EXTERN_CONT || adoption_become_parent());
 	if (!step.monitored)
 		log_for_admin("cannot use the job's record in %s: %m", settings->state_dir);
-	else if (step.id != SLURM_EXTERN_CONT && allows_stacks(request))
+	if (!step.monitored || step.id == SLURM_EXTERN_CONT)
+		return;
+	flock(step.record, LOCK_SH | LOCK_NB); /* Tells the batch step that this one still runs. */
+	if (request->wish == WISH_ON && job_is_too_young(&step.environment))
+		start_early();
+	if (allows_stacks(request))
 		job_allow_stacks(spank, settings);
 }
 
@@ -192,33 +226,31 @@ void step_task_forked(spank_t spank, const struct settings *settings)
 		start_own_keeper(spank, settings);
 }
 
-static void send_byte(int fd)
-{
-	/* Neither blocks nor raises SIGPIPE: this process holds a reading end. */
-	if (write(fd, "", 1) < 0 && errno != EAGAIN)
-		log_for_admin("cannot reach the keeper: %m");
-}
-
 /* A child that is still alive when its step ends drains the node. */
 static void stop_own_keeper(void)
 {
 	if (!step.own_keeper.pid)
 		return;
-	send_byte(step.stop_pipe[1]);
+	send_byte(step.stop_pipe[1], 0);
 	if (!child_finish(&step.own_keeper, STOP_GRACE_MS))
 		log_for_admin("the step's keeper did not stop, and was killed");
 	step.own_keeper.pid = 0;
 }
 
-/* The job may end with this step, and the extern step's sampler then gets only SIGKILL. */
-static void ask_for_partial_rows(void)
+/*
+ * The job ends with its batch script. If the extern step then still has a keeper to kill, Slurm
+ * sleeps a second over it, and the sampler gets no time to sync. So have it leave now.
+ */
+static void stop_adopted_keeper(void)
 {
 	int lock = record_open_lock(step.record);
 
-	if (lock >= 0) {
-		send_byte(lock);
-		close(lock);
-	}
+	if (lock < 0)
+		return;
+	send_byte(lock, REQUEST_QUIT);
+	for (int waited_ms = 0; waited_ms < STOP_GRACE_MS && flock(lock, LOCK_EX | LOCK_NB) < 0; waited_ms += 2)
+		poll(NULL, 0, 2);
+	close(lock);
 }
 
 /* A batch step's slurmstepd shares the job's stderr, so this is its name with every pattern filled in. */
@@ -237,8 +269,12 @@ void step_task_exited(spank_t spank)
 {
 	if (!step.monitored || step.tasks_left == 0 || --step.tasks_left > 0)
 		return;
-	ask_for_partial_rows();
+	/* The job may end with this step, and the extern step's sampler may then get only SIGKILL. */
+	send_request(REQUEST_ROWS);
 	stop_own_keeper();
+	if (step.id == SLURM_BATCH_SCRIPT && flock(step.record, LOCK_EX | LOCK_NB) == 0)
+		stop_adopted_keeper();
+	flock(step.record, LOCK_UN);
 	report_notices();
 	if (step.id == SLURM_BATCH_SCRIPT && options_want_report())
 		note_report_file();

@@ -22,10 +22,14 @@ from pymon.run import Run
 def summarize_all(runs: Iterable[Run], rules: Rules | None = None) -> Summary:
     """Summarise what `load_all` returns: a job, an array's tasks or a job's components."""
     rules = rules or Rules()
-    summaries = [summarize(run, rules) for run in runs]
+    return combine([summarize(run, rules) for run in runs], rules)
+
+
+def combine(summaries: Sequence[Summary], rules: Rules) -> Summary:
+    """Judge an array's tasks or a job's components as a whole."""
     if len(summaries) == 1:
         return summaries[0]
-    return diagnose_tasks(_combine(summaries), rules.limits)
+    return diagnose_tasks(_merged_figures(summaries), rules.limits)
 
 
 def summarize(run: Run, rules: Rules | None = None) -> Summary:
@@ -83,7 +87,7 @@ def _energy_wh(gpus: Sequence[GpuSummary]) -> float | None:
     return known_sum(parts)
 
 
-def _combine(tasks: Sequence[Summary]) -> Summary:
+def _merged_figures(tasks: Sequence[Summary]) -> Summary:
     """Combine the tasks' figures, leaving the findings and the verdict for later."""
     jobs = [task.job for task in tasks if task.job]
     ended = all(task.ended for task in tasks)

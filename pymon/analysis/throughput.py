@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pymon.analysis.model import Span, Summary
-from pymon.analysis.training import Curve, floats, mean_power_w
-from pymon.arrays import repeated
+from pymon.analysis.training import Curve, mean_power_w
+from pymon.arrays import floats, repeated
 from pymon.run import Run
 
 _WORK = "sample|token|tok|image|img|example|frame|sequence|seq"
@@ -59,8 +59,10 @@ def _curves(run: Run, metric: str) -> dict[int, list[Curve]]:
     found = defaultdict(list)
     wanted = repeated(metric.encode(errors="replace").decode(), 1)
     numeric = ("time", "attempt", "rank", "value", "step")
-    for _, rows in run.scan("metrics", ["name", *numeric]):
-        own: pa.Table = rows.filter(pc.is_in(rows["name"], value_set=wanted))
+    by_node: dict[str | None, list[pa.Table]] = defaultdict(list)
+    for node, rows in run.scan_parts("metrics", ["name", *numeric]):
+        by_node[node].append(rows.filter(pc.is_in(rows["name"], value_set=wanted)))
+    for own in map(pa.concat_tables, by_node.values()):
         time, attempt, rank, value, step = (floats(own[c]) for c in numeric)
         known = np.flatnonzero(~np.isnan(time + value))
         known = known[np.argsort(time[known], kind="stable")]

@@ -2,19 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from pymon.analysis.model import Divergence, GpuSummary, Metric, Redone, Span, Training
-from pymon.arrays import Flags, Floats, numbers
+from pymon.analysis.writers import telling_writers
+from pymon.arrays import Flags, Floats
 from pymon.run import Run
 
-_COLUMNS = ("time", "attempt", "rank", "step", "name", "value")
 LOSS = re.compile(r"loss(?!.?scal)", re.IGNORECASE)
-_MOST_METRICS, _MOST_RANKS = 200, 16  # Per node. These bound the work on a job that logs a lot.
 # With more steps than this to each timestamp, the output was buffered and the times are not the
 # steps' own. That stops mattering once there are this many timestamps.
 _BUFFERED_STEPS, _ENOUGH_TIMESTAMPS = 1.5, 1000
@@ -143,24 +141,17 @@ def _read(run: Run) -> tuple[dict[str, Curve], dict[int, _Counter]]:
     """Read the curves and step counters. In each attempt, use the rank that logged each most."""
     parts: dict[str, dict[int, Curve]] = defaultdict(dict)
     counters: dict[int, _Counter] = {}
-    for _, rows in run.scan("metrics", _COLUMNS):
-        time, attempt, rank, step, value = (floats(rows[c]) for c in _COLUMNS if c != "name")
-        encoded = rows["name"].combine_chunks().dictionary_encode()
-        codes = floats(pa.chunked_array([encoded.indices]))
-        for number, own in _by_writer(attempt, rank):
-            stepped = np.flatnonzero(own & ~np.isnan(step + time))
-            if len(stepped):
-                stepped = stepped[_on_main_count(time[stepped], step[stepped], codes[stepped])]
-                counter = _counter(time[stepped] / 1000, step[stepped])
-                if number not in counters or len(counter.step) > len(counters[number].step):
-                    counters[number] = counter
-            own_rows = np.flatnonzero(own)
-            for code, name in enumerate(encoded.dictionary[:_MOST_METRICS].to_pylist()):
-                places = own_rows[codes[own_rows] == code]
-                best = parts.get(name, {}).get(number)
-                if len(places) > (len(best.time) if best else 0):
-                    places = places[np.argsort(time[places], kind="stable")]
-                    parts[name][number] = Curve(time[places] / 1000, value[places], step[places])
+    for attempt, names, (time, step, value, codes) in telling_writers(run):
+        stepped = np.flatnonzero(~np.isnan(step + time))
+        if len(stepped):
+            stepped = stepped[_on_main_count(time[stepped], step[stepped], codes[stepped])]
+            counter = _counter(time[stepped] / 1000, step[stepped])
+            if attempt not in counters or len(counter.step) > len(counters[attempt].step):
+                counters[attempt] = counter
+        for code, name in names.items():
+            places = np.flatnonzero(codes == code)
+            places = places[np.argsort(time[places], kind="stable")]
+            parts[name][attempt] = Curve(time[places] / 1000, value[places], step[places])
     curves = {
         name: Curve(*map(np.concatenate, zip(*(own[n] for n in sorted(own)), strict=True)))
         for name, own in parts.items()
@@ -249,21 +240,6 @@ def mean_power_w(run: Run, gpus: Sequence[GpuSummary], first: float, last: float
     watts = [power for power in boards.values() if power is not None]
     whole = watts and len(watts) == len(boards) and len(gpus) >= ((run.job and run.job.gpus) or 0)
     return sum(watts) if whole else None
-
-
-def floats(column: pa.ChunkedArray) -> Floats:
-    """Convert a column to floats, with NaN for null."""
-    values = numbers(column)
-    return np.full(len(column), np.nan) if values is None else values
-
-
-def _by_writer(attempt: Floats, rank: Floats) -> Iterator[tuple[int, Flags]]:
-    """Yield the attempt and the rows of each of its first few ranks."""
-    attempt, rank = np.nan_to_num(attempt), np.nan_to_num(rank, nan=-1)
-    for number in np.unique(attempt):
-        during = attempt == number
-        for each in np.unique(rank[during])[:_MOST_RANKS]:
-            yield int(number), during & (rank == each)
 
 
 def _on_main_count(time: Floats, step: Floats, codes: Floats) -> Flags:

@@ -30,10 +30,17 @@ _COMMANDS = {
     "tee": ("in_job", "Pass a pipe through, and record metrics from its lines."),
     "export": ("export", "Write a job as CSV or Parquet, or for TensorBoard, W&B or Comet."),
     "import": ("importing", "Add what a job logged to its recording, or convert GPU logs."),
+    "seal": ("recordings", "Turn into Parquet whatever ended jobs have left as journals."),
     "prune": ("recordings", "Remove your old recordings."),
     "doctor": ("doctor", "Check this site's install, and give the fix for each fault."),
 }
 _NEED_NUMPY = ("summary", "plot", "watch", "top", "compare", "trace", "usage", "export", "import")
+
+
+def _load(name: str) -> click.Command:
+    module = import_module(f"pymon.cli.{_COMMANDS[name][0]}")
+    command: click.Command = getattr(module, f"{name}_command")
+    return command
 
 
 def _names_a_job(word: str) -> bool:
@@ -67,7 +74,7 @@ class _LazyGroup(click.Group):
                 limits.bound_libraries()
             if name in _NEED_NUMPY:
                 limits.require_address_space()
-            found = getattr(import_module(f"pymon.cli.{_COMMANDS[name][0]}"), f"{name}_command")
+            found = _load(name)
         return name, found, rest
 
 
@@ -85,6 +92,12 @@ def _group() -> None:
     Or a command:  pymon run -- python train.py
     Then:          pymon summary, or just: pymon JOB
     """
+
+
+def contexts() -> list[click.Context]:
+    """Load every command, and return the context of each, after that of `pymon` itself."""
+    top = click.Context(_group, info_name="pymon", **_group.context_settings)
+    return [top, *(click.Context(_load(name), top, name) for name in _COMMANDS)]
 
 
 def run_and_exit() -> NoReturn:

@@ -1,4 +1,4 @@
-"""Defines the commands that manage recordings: `list`, `path` and `prune`."""
+"""Defines the commands that manage recordings: `list`, `path`, `seal` and `prune`."""
 
 import json
 import os
@@ -155,6 +155,34 @@ def path_command(job: str | None, cluster: str | None, root: str | None) -> None
             "files are incomplete. `pymon summary` and pymon.load() can read it already.",
             err=True,
         )
+
+
+@click.command("seal")
+@location_options
+def seal_command(cluster: str | None, root: str | None) -> None:
+    """Turn into Parquet whatever your ended jobs have left as journals.
+
+    A job is sealed as it ends, unless its node died or ran out of time for that. pymon reads such
+    a job anyway, but your own queries of the Parquet files miss it. Running jobs are left alone.
+    """
+    from pymon.store.lookup import list_unsealed
+    from pymon.store.sealing import seal_recording
+
+    recordings, failures = list_unsealed(cluster, root), []
+    ended = [recording for recording in recordings if recording.ended]
+    for recording in ended:
+        try:
+            seal_recording(recording)
+        except PymonError as error:
+            failures.append(str(error))
+        else:
+            click.echo(printable(str(recording.path)))
+    message = f"Sealed {len(ended) - len(failures):,} of your recordings."
+    if not_ended := len(recordings) - len(ended):
+        message += f" Left {not_ended:,} not known to have ended."
+    click.echo(message, err=True)
+    if failures:
+        raise PymonError("\n".join(failures))
 
 
 @click.command("prune")

@@ -5,6 +5,7 @@ Each imports its views only when it runs, which keeps --help and shell completio
 
 import json
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
@@ -18,7 +19,11 @@ from pymon.cli.options import (
 )
 from pymon.logs.options import LogOptions
 
+if TYPE_CHECKING:
+    from pymon.analysis.model import Summary
+
 _FOUND_PROBLEMS = 3
+_LARGE_ARRAY = 100  # Tasks
 
 
 @click.command("summary")
@@ -43,18 +48,34 @@ def summary_command(
     log from nvidia-smi, gpustat, W&B or the like (- for standard input). The default is the job
     that this command runs in, or else your latest. The job may still be running.
     """
-    runs = load_runs(job, cluster, root, log)
-
     from pymon.analysis.summarize import summarize_all
+    from pymon.store.lookup import task_directories
     from pymon.views.document import to_json
     from pymon.views.terminal import Terminal
     from pymon.views.text import to_text
 
-    summary = summarize_all(runs, site_rules())
-    click.echo(
-        to_json(summary) if as_json else to_text(summary, Terminal.of(sys.stdout), everything)
-    )
-    if check and summary.verdict == "problems":
+    rules, terminal = site_rules(), Terminal.of(sys.stdout)
+
+    def printed(summary: "Summary") -> tuple[str, str]:
+        text = to_json(summary) if as_json else to_text(summary, terminal, everything)
+        return text, summary.verdict
+
+    is_recording = log == LogOptions() and not logs.is_log(job)
+    tasks = task_directories(job, cluster, root) if is_recording else []
+    if len(tasks) < _LARGE_ARRAY:
+        text, verdict = printed(summarize_all(load_runs(job, cluster, root, log), rules))
+    else:
+        from pymon.usage.large_arrays import OutputCache, summarize_on_all_cores
+
+        cache = OutputCache(tasks, rules, "json" if as_json else (terminal, everything))
+        if not (found := cache.get()):
+            runs = load_runs(job, cluster, root, log)
+            cache.note_files()
+            found = printed(summarize_on_all_cores(runs, rules))
+            cache.put(runs, *found)
+        text, verdict = found
+    click.echo(text)
+    if check and verdict == "problems":
         click.get_current_context().exit(_FOUND_PROBLEMS)
 
 
@@ -90,7 +111,7 @@ def watch_command(
             for _, rows in runs[0].scan("gpu"):
                 watch.print_rows("gpu", None, rows, as_json)
     else:
-        follower = Follower(job, cluster, root)
+        follower = Follower(job, cluster, root, keeps_rows=not piped)
         if piped:
             watch.print_samples(follower, as_json, from_now)
         elif not watch.show_screen(follower, site_rules()):

@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 
 from pymon.doctor.check import Check
+from pymon.doctor.gpus import check_gpus
 from pymon.doctor.slurm import Plugin, check_flag, check_plugin, check_slurm, read_site
-from pymon.doctor.trials import check_gpus, check_programs, check_stacks, check_storage, choose_user
+from pymon.doctor.trials import User, check_programs, check_stacks, check_storage, choose_user
 
 
 def examine(user_name: str | None) -> Iterator[Check]:
     user = choose_user(user_name)
+    has_faults = False
+    for check in _examine_site(user):
+        has_faults |= check.status == "fault"
+        yield check
+    yield from check_gpus(user, has_faults)
+
+
+def _examine_site(user: User) -> Iterator[Check]:
     site = read_site()
     yield from check_slurm(site)
     plugin = Plugin.find(site) if site.release else None
@@ -18,4 +27,3 @@ def examine(user_name: str | None) -> Iterator[Check]:
         yield from check_programs(plugin, user)
     yield from check_storage(user)
     yield check_stacks(plugin, user)
-    yield from check_gpus(user)

@@ -125,7 +125,7 @@ def check_flag() -> Check:
 
 
 _ADOPTION_CALLS = ("slurm_stepd_connect", "slurm_stepd_add_extern_pid")
-_REBUILD = "Build it against this Slurm's headers: make clean install. Then restart slurmd."
+_REBUILD = "Install the package, or `make clean install`, built for this Slurm. Restart slurmd."
 
 _ffi = cffi.FFI()
 _ffi.cdef(
@@ -198,8 +198,8 @@ def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Check]:
             "plugstack",
             "fault",
             f"{plugstack_file(site)} does not name gpu_monitor.so, or cannot be read.",
-            "Add the line that `make install` printed. By default it is kept in "
-            "/usr/local/share/pymon/plugstack.conf.",
+            "Add the line that is kept in /usr/share/pymon/plugstack.conf, or after "
+            "`make install` in /usr/local/share/pymon/plugstack.conf.",
         )
         return
     if site.is_configless and plugin.file.parent != plugstack_file(site).parent:

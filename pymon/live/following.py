@@ -23,7 +23,7 @@ from pymon.live.recent import overdue_after_s
 from pymon.live.whereabouts import Whereabouts
 from pymon.recording import layout
 from pymon.recording.layout import Stream, list_streams, natural_order
-from pymon.run import Quality, Run
+from pymon.run import Quality, Run, Source
 from pymon.schema import TABLES
 from pymon.store import missing, task_ranges
 from pymon.store.description import Recording
@@ -100,7 +100,7 @@ class _StreamTail:
                     yield table, sealed.node or None, rows
 
 
-class _GrowingSource:
+class _GrowingSource(Source):
     """Serves the rows so far to a `Run`. It keeps only the columns that the analysis reads."""
 
     def __init__(self) -> None:
@@ -135,8 +135,9 @@ class LiveNode:
 class LiveJob:
     """Tails one recording, and keeps the latest readings of its latest attempt."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+    def __init__(self, recording: Recording, keeps_rows: bool = True) -> None:
+        """Without `keeps_rows` it only passes rows on, so its memory does not grow."""
+        self.recording, self._keeps_rows = recording, keeps_rows
         self.metrics: dict[str, float | None] = {}
         self.mark: str | None = None
         self._nodes: dict[str | None, LiveNode] = {}
@@ -157,12 +158,13 @@ class LiveJob:
                     yield table, rows
 
     def _add(self, table: str, name: str | None, rows: pa.Table) -> None:
-        if table != "processes":
+        if self._keeps_rows and table != "processes":
             self._source.add(table, name, rows)
         if table == "frames":
             self._stacks[rows["node"][0].as_py()].add_frames(rows)
             return
-        latest = plain_rows(rows[-(16 * _HISTORY if table == "gpu" else 200) :])
+        count = 1 if not self._keeps_rows else 16 * _HISTORY if table == "gpu" else 200
+        latest = plain_rows(rows[-count:])
         last = latest[-1]
         if table in ("gpu", "host") and last["time"] is not None:
             self._newest_s[name] = max(self._newest_s.get(name, 0.0), last["time"] / 1000)
@@ -178,6 +180,8 @@ class LiveJob:
         if attempt > self._attempt:
             self._attempt, self._nodes = attempt, {}
         node = self._nodes.setdefault(name, LiveNode())
+        if not self._keeps_rows:
+            return
         if table == "gpu":
             for row in latest:
                 key = (row["gpu_index"], row["gpu_uuid"])
@@ -242,7 +246,10 @@ class LiveJob:
 class Follower:
     """Follows what a JOB argument names: one job, an array's tasks or a job's components."""
 
-    def __init__(self, job: str | None, cluster: str | None, root: str | None) -> None:
+    def __init__(
+        self, job: str | None, cluster: str | None, root: str | None, keeps_rows: bool = True
+    ) -> None:
+        self._keeps_rows = keeps_rows
         self.job, self._cluster, self._root = job, cluster, root
         self.waiting_for: str | None = None  # Why there is no recording yet
         self.ended = False
@@ -295,7 +302,8 @@ class Follower:
         self.waiting_for = None
         self.job = self.job or str(recordings[0].path)  # Keep to this job if a newer one starts.
         for recording in recordings:
-            self._jobs.setdefault(recording.path, LiveJob(recording)).recording = recording
+            new = LiveJob(recording, self._keeps_rows)
+            self._jobs.setdefault(recording.path, new).recording = recording
         self.ended = all(found.ended for found in recordings) and not self._has_more_tasks()
 
     def _has_more_tasks(self) -> bool:

@@ -36,7 +36,7 @@ from pymon.logs.rows import (
     unwrap_times,
 )
 from pymon.logs.writers import separate_writers
-from pymon.run import Node, Quality, Run
+from pymon.run import Node, Quality, Run, Source
 
 # Receives the number of bytes read, and the file's size if that is known.
 Progress = Callable[[int, int | None], None]
@@ -184,7 +184,7 @@ def _make_run(rows: Rows, options: LogOptions, path: Path | None, notes: list[st
 
 
 @dataclass(frozen=True)
-class _LogSource:
+class _LogSource(Source):
     """Holds a log's numbers once, and builds each node's table with only the columns asked for."""
 
     columns: Columns

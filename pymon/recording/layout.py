@@ -145,18 +145,18 @@ class Stream(NamedTuple):
 
     @property
     def journal(self) -> Path:
-        return self.directory / JOURNALS / (self.name + JOURNAL_SUFFIX)
+        return self.directory.joinpath(JOURNALS, self.name + JOURNAL_SUFFIX)
 
     @property
     def arriving(self) -> Path:
-        return self.directory / JOURNALS / (self.name + ARRIVING_SUFFIX)
+        return self.directory.joinpath(JOURNALS, self.name + ARRIVING_SUFFIX)
 
     @property
     def node_file(self) -> Path:
         return self.directory / NODES / f"{self.name}.json"
 
     def parquet(self, table: str) -> Path:
-        return self.directory / table / (self.name + PARQUET_SUFFIX)
+        return self.directory.joinpath(table, self.name + PARQUET_SUFFIX)
 
 
 def streams_named_in(directory: Path, subdirectory: str, suffix: str) -> list[Stream]:
@@ -178,8 +178,9 @@ def list_streams(directory: Path) -> list[Stream]:
     """List the streams that have data, by node and then in the order recorded."""
     # Look in the order in which a stream moves, so that one that moves meanwhile is not missed.
     places = [(JOURNALS, ARRIVING_SUFFIX), (JOURNALS, JOURNAL_SUFFIX)]
-    places += [(table, PARQUET_SUFFIX) for table in TABLES]
     found = {stream for place in places for stream in streams_named_in(directory, *place)}
+    for table in set(names_in(directory)).intersection(TABLES):
+        found.update(streams_named_in(directory, table, PARQUET_SUFFIX))
     streams = sorted(found, key=lambda stream: (natural_order(stream.node), stream))
     for index, (stream, following) in enumerate(list(pairwise(streams))):
         if (stream.node, stream.attempt) == (following.node, following.attempt):

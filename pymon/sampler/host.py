@@ -1,5 +1,6 @@
 """Fills the `host` table: the job's own CPU, RAM and I/O on this node. Sizes are in bytes."""
 
+import math
 import os
 import time
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from pymon.slurm.commands import expand_counts, expand_hostlist
 _KIB, _MIB = 1 << 10, 1 << 20
 # Finding shared pages makes the kernel walk page tables, so it gets 1/1000 of the time at most.
 _PAUSE_PER_SECOND_OF_WALKING = 1000
-# A job of more than a few processes is polled between ticks for 1/2000 of the time at most.
-_FEW_PROCESSES, _PAUSE_PER_SECOND_OF_POLLING = 16, 2000
+# RAM is polled between ticks for this long after it has moved by this share.
+_RESTLESS_S, _MOVED = 120.0, 0.01
 _WALK_UNCHANGED_EVERY_S = 30.0
 
 
@@ -34,7 +35,7 @@ class HostSource(Source):
         self, launch: Launch, job_cgroup: JobCgroup | None, processes: JobProcesses, log: EventLog
     ) -> None:
         self._processes, self._log = processes, log
-        self._may_poll_at = 0.0
+        self._ram_moved_at, self._ram_then = -math.inf, 0
         # `pymon run` records one command, and the job's cgroup may hold others.
         self._cgroup = cgroup = None if launch.root_pid else job_cgroup
         self._cpu_cgroup = cgroup if cgroup and cgroup.cpu_s() is not None else None
@@ -62,21 +63,32 @@ class HostSource(Source):
 
     def poll(self, now: float) -> None:
         """Catch RAM peaks, and the counters that would vanish with a process or a step."""
-        if now < self._may_poll_at:
-            return
-        cpu_before = time.thread_time()
-        if self._sums_processes:
-            self._processes.update()
-        self._ram.update()
         self._report_oom_kills()
-        if len(self._processes.workers) > _FEW_PROCESSES:
-            spent_s = time.thread_time() - cpu_before
-            self._may_poll_at = now + spent_s * _PAUSE_PER_SECOND_OF_POLLING
+        if not self._sums_processes:
+            self._update_ram(now)
+        elif self._processes.are_few:
+            self._processes.update()
+            self._update_ram(now)
+
+    def needs_polls(self, now: float) -> bool:
+        return now < self._ram_moved_at + _RESTLESS_S
+
+    def _update_ram(self, now: float) -> None:
+        self._ram.update()
+        used, before = self._ram.used or 0, self._ram_then or self._ram.used or 0
+        if has_moved := abs(used - before) > _MOVED * before:
+            self._ram_moved_at = now
+        self._ram_then = used if has_moved else before
 
     def read(self, tick: Tick) -> None:
+        """Add a row. A job of very many processes gets fewer, each of which covers more time."""
+        if not tick.whole:
+            self._processes.update()
+        elif not self._processes.update_for_tick():
+            self.poll(tick.now)
+            return
         self._report_oom_kills()
-        self._processes.update()
-        self._ram.update()
+        self._update_ram(tick.now)
         totals, base, duration_s = self._totals(), self._base, tick.now - self._row_start
         row: Row = {
             "duration_s": round(duration_s, 3),
@@ -158,8 +170,9 @@ class CgroupRam:
         charged_peak = self._cgroup.memory_charged_peak()
         cache = max((self._cgroup.memory_charged() or 0) - used, 0)
         risen = charged_peak != self._charged_peak
-        if risen:
-            self._processes.update()
+        # Without the processes' I/O up to now, the mark cannot be told from page cache.
+        if risen and not self._processes.update_if_affordable():
+            return 0
         # A file may have been written and removed again between two updates.
         io = self._processes.bytes_read + self._processes.bytes_written
         most_cache = max(cache, self._cache + io - self._io)

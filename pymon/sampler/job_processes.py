@@ -6,6 +6,7 @@ it is subtracted from its ancestors' increase.
 """
 
 import os
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,11 @@ from pymon.cgroups import JobCgroup
 from pymon.recording.launch import Launch
 
 _MOST_TRIES = 3
+_LAST_PID = "/proc/sys/kernel/ns_last_pid"
+# A job of more than a few processes is looked over for this share of the time at most: at ticks,
+# and for other purposes.
+_FEW_PROCESSES, _SHARE_AT_TICKS, _SHARE_OTHERWISE = 32, 0.0015, 0.0005
+_MOST_PIDS_TRIED = 200  # With more new pids than this, listing /proc is quicker.
 # The job's first process and the sampler start within this time of each other, in either order.
 _SAME_MOMENT_S = 0.1
 # A WORKER is the job's own. A REAPER only collects its workers' totals. A MONITOR is pymon's.
@@ -52,25 +58,50 @@ class JobProcesses:
         self._own_pid = procfs.own_pid()
         self._exists = _exists if self._own_pid == os.getpid() else _exists_in_proc
         self._known: dict[int, Process] = {}
+        self._cost_s = self._ticked_at = self._updated_at = 0.0
         self.workers: dict[int, procfs.Stat] = {}
         self.cpu_ticks = self.bytes_read = self.bytes_written = 0
         first = self._snapshot()
         self._known = {pid: first[pid] for pid in first if first[pid].stat.start_s < count_from_s}
         # Until one of its processes is seen, zeros mean that the job is hidden, not idle.
-        self.any_seen = False
+        self.any_seen = self.any_stopped = False
         self._account(first)
 
+    @property
+    def are_few(self) -> bool:
+        return len(self._known) <= _FEW_PROCESSES
+
     def update(self) -> None:
+        cpu_before = time.thread_time()
         self._account(self._snapshot())
+        # A moving mean keeps the rows of a large job evenly spaced.
+        self._cost_s += (time.thread_time() - cpu_before - self._cost_s) / 4
+        self._updated_at = time.monotonic()
+
+    def update_for_tick(self) -> bool:
+        """Update, unless the last tick's update was too recent for its cost. Say which."""
+        now = time.monotonic()
+        if not self.are_few and now < self._ticked_at + self._cost_s / _SHARE_AT_TICKS:
+            return False
+        self._ticked_at = now
+        self.update()
+        return True
+
+    def update_if_affordable(self) -> bool:
+        """Update, unless that costs too much. Return whether the figures are up to date."""
+        age_s = time.monotonic() - self._updated_at
+        if not self.are_few and age_s < self._cost_s / _SHARE_OTHERWISE:
+            return age_s < _SAME_MOMENT_S
+        self.update()
+        return True
 
     def _snapshot(self) -> dict[int, Process]:
         """Read every process. Retry if one is reaped meanwhile, as it might be counted twice."""
         for _ in range(_MOST_TRIES):
             # A process leaves its cgroup's list before it is reaped.
             pids = sorted(self._list_pids() | self._known.keys())
-            present = [pid for pid in pids if self._exists(pid)]
-            found = {pid: process for pid in present if (process := self._read(pid))}
-            if all(map(self._exists, present)):
+            found = {pid: process for pid in pids if (process := self._read(pid))}
+            if all(map(self._exists, found)):
                 break
         return found
 
@@ -79,6 +110,8 @@ class JobProcesses:
         stat = procfs.read_stat(pid, before.stat if before else None)
         if stat is None:
             return None
+        if before and stat is before.stat and before.role != REAPER:
+            return before  # It has used no CPU time to speak of. Any I/O is counted once it does.
         if before and before.stat.start_s != stat.start_s:
             return None  # The pid was reused. If by the job, the next update lists it.
         same_program = before and (before.stat.name == stat.name or not stat.running)
@@ -110,6 +143,8 @@ class JobProcesses:
         gains: dict[int, list[int]] = {}
         for pid, process in now.items():
             before = self._known.get(pid)
+            if process is before:
+                continue
             if process.role == WORKER:
                 self.cpu_ticks += max(process.stat.cpu - (before.stat.cpu if before else 0), 0)
             earlier = before.inherited if before else (0, 0, 0)
@@ -126,6 +161,7 @@ class JobProcesses:
         self.workers = {
             pid: stat for pid, (stat, role, _) in now.items() if role == WORKER and stat.running
         }
+        self.any_stopped = any(stat.stopped for stat in self.workers.values())
         self.any_seen |= any(process.role != MONITOR for process in now.values())
 
     def _subtract_from_ancestors(self, gone: Process, gains: dict[int, list[int]]) -> None:
@@ -167,39 +203,48 @@ def _is_extern_placeholder(pid: int, stat: procfs.Stat) -> bool:
 class _Descendants:
     """Lists one process, or else each slurmstepd of the job, with all descendants.
 
-    Each process is read only once, when it appears, so a busy node costs little.
+    It looks only at the pids that were given out since the last call, so the node's other
+    processes cost nothing.
     """
 
     def __init__(self, root_pid: int | None, job_id: str) -> None:
         self._root_pid = root_pid
+        self._exists = _exists if procfs.own_pid() == os.getpid() else _exists_in_proc
         self._step_title = f"slurmstepd: [{job_id}.".encode()
-        self._seen: set[str] = set()
+        self._seen: set[int] = set()  # Of those that a whole listing finds, the ones already read
         self._members: set[int] = set()
-        self._newest_pids = (b"", b"")
+        self._untitled: set[int] = set()  # slurmstepds that do not show their job's id yet
+        self._newest_pids: tuple[int | None, int | None] = (None, None)
 
     def pids(self) -> set[int]:
-        newest_pid = procfs.read("/proc/sys/kernel/ns_last_pid")
-        # Scan only after a new pid, but twice: /proc lists a process a moment after it gets one.
-        if not newest_pid or self._newest_pids != (newest_pid, newest_pid):
-            self._newest_pids = (self._newest_pids[1], newest_pid)
-            self._scan()
+        self._members = set(filter(self._exists, self._members))
+        # Each new pid is tried twice: /proc shows a process a moment after it gets its pid.
+        (first, previous), last = self._newest_pids, self._last_pid()
+        self._newest_pids = (previous or last, last)
+        if first and last and 0 <= last - first <= _MOST_PIDS_TRIED:
+            self._adopt({*range(first + 1, last + 1), *self._untitled} - self._members)
+        else:
+            listed = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+            self._adopt((listed - self._seen | self._untitled) - self._members)
+            self._seen = listed
         return set(self._members)
 
-    def _scan(self) -> None:
-        listed = set(os.listdir("/proc"))
-        self._members = {pid for pid in self._members if str(pid) in listed}
-        newcomers = [int(name) for name in listed - self._seen if name.isdigit()]
-        self._seen = listed
+    def _last_pid(self) -> int | None:
+        """Return the newest pid, unless /proc numbers processes as another namespace does."""
+        return procfs.number_in(_LAST_PID) if self._exists is _exists else None
+
+    def _adopt(self, newcomers: set[int]) -> None:
+        self._untitled = set()
         children: dict[int, list[int]] = {}
         for pid in newcomers:
-            if stat := procfs.read_stat(pid):
+            if (stat := procfs.read_stat(pid)) and not stat.is_thread:
                 children.setdefault(stat.parent, []).append(pid)
                 if self._is_root(pid, stat):
                     self._members.add(pid)
-        family = list(self._members)
+        family = list(self._members.intersection(children))
         for pid in family:
             family += children.pop(pid, [])
-        self._members = set(family)
+        self._members.update(family)
 
     def _is_root(self, pid: int, stat: procfs.Stat) -> bool:
         if self._root_pid is not None:
@@ -208,5 +253,5 @@ class _Descendants:
             return False
         title = procfs.read(f"/proc/{pid}/cmdline")
         if not title.startswith(b"slurmstepd: ["):
-            self._seen.discard(str(pid))  # Its title has no job id yet, so read it again.
+            self._untitled.add(pid)
         return title.startswith(self._step_title)

@@ -24,6 +24,8 @@ from pymon.sampler.stacks import StackSource
 from pymon.sampler.storage import Storage
 
 _POLL_EVERY_S = 2.5
+# Waking costs more than most of the work, so ticks this close need no poll unless a source asks.
+_LONGEST_SLEEP_S = 5.0
 # A job that has just started may end at any moment, so it is polled more often,
 _YOUNG_S, _YOUNG_POLL_EVERY_S = 10.0, 1.0
 # and it gets partial rows at these ages, as long as they come before its first tick.
@@ -115,6 +117,9 @@ class Recorder:
         if events := self._log.take():
             self._append(journal.lines("events", self._clock.unix_ms(self._clock.now()), events))
 
+    def needs_polls(self, now: float) -> bool:
+        return any(self.sources.call(lambda source: source.needs_polls(now)))
+
     def wake_at(self) -> float:
         return min(self.sources.call(lambda source: source.wake_at()), default=math.inf)
 
@@ -191,6 +196,7 @@ class Loop:
     def run(self) -> None:
         """Sample until the keeper closes stdin. Raises SourceHungError."""
         while not self._listener.stop_asked:
+            self._poll_s = self._choose_poll_s()
             self._send_heartbeat()
             suspended = self._sleep()
             if not self._listener.stop_asked or suspended:
@@ -198,9 +204,11 @@ class Loop:
                 self._do_what_is_due(suspended)
         self._finish()
 
-    @property
-    def _poll_s(self) -> float:
-        return _YOUNG_POLL_EVERY_S if self._awake_at < _YOUNG_S else _POLL_EVERY_S
+    def _choose_poll_s(self) -> float:
+        if self._awake_at < _YOUNG_S:
+            return _YOUNG_POLL_EVERY_S
+        needed = self._interval_s > _LONGEST_SLEEP_S or self._recorder.needs_polls(self._awake_at)
+        return _POLL_EVERY_S if needed else _LONGEST_SLEEP_S
 
     def _next_tick(self, now: float) -> float:
         """Return a multiple of the interval, so that lateness never adds up."""
@@ -217,7 +225,8 @@ class Loop:
         now = self._clock.now()
         if now - self._heartbeat_at >= _YOUNG_POLL_EVERY_S / 2:
             self._heartbeat_at = now
-            longest_sleep_s = min(_POLL_EVERY_S, self._interval_s) + _YOUNG_POLL_EVERY_S
+            longest_sleep_s = min(max(self._poll_s, _POLL_EVERY_S), self._interval_s)
+            longest_sleep_s += _YOUNG_POLL_EVERY_S
             keeper_link.send("alive", f"{longest_sleep_s + self._hung_after_s:g}")
 
     def _sleep(self) -> bool:

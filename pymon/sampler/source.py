@@ -40,6 +40,10 @@ class Source(Protocol):
         """Collect what would be lost by the next tick. This is called every few seconds."""
         return
 
+    def needs_polls(self, now: float) -> bool:
+        """Say whether it needs polls even where ticks are only a few seconds apart."""
+        return False
+
     def wake_at(self) -> float:
         """Return when `wake` should be called, if this source cannot wait for the next poll."""
         return math.inf

@@ -11,14 +11,13 @@ from __future__ import annotations
 import os
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from pymon.job import Job
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
+    from pymon.job import Job
     from pymon.store.description import Recording
 
-JobArgument = int | str | os.PathLike[str] | Job | None
+JobArgument: TypeAlias = "int | str | os.PathLike[str] | Job | None"
 Folder = str | os.PathLike[str]
 
 

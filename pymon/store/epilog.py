@@ -18,10 +18,9 @@ from pymon.errors import PymonError
 from pymon.recording import destination, files, layout, mounts
 from pymon.recording.journal import escape
 from pymon.recording.launch import Launch
-from pymon.store import spool
 from pymon.store.sealing import seal_journals
 
-# The plugin kills the sealer after 4 s, and the user must be told before that.
+# The plugin may kill the sealer after 4 s, and the user must be told before that.
 _STALLED_AFTER_S = 2.5
 
 
@@ -41,6 +40,8 @@ def finish(job: Launch) -> bool:
 
 def _finish_spooled(job: Launch, config: Config, end_ms: int) -> bool:
     """Do all that is local first, since the shared file system may never answer."""
+    from pymon.store import spool
+
     spooled = destination.prepare_directory(job, config)
     error_file = files.read_json_or_empty(layout.job_file(spooled, job.attempt)).get("error_file")
     # A full spool has no room for the marker, and must still be emptied.

@@ -1,18 +1,20 @@
-"""Reads a journal a block at a time. Arrow parses it; Python sees only damaged blocks' lines."""
+"""Reads a journal a block at a time. Python sorts its lines by table, and Arrow parses them.
+
+It does without `pyarrow.compute`, whose import would take a fifth of a short job's sealing.
+"""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv
 
 from pymon import schema
-from pymon.arrays import ARROW_TYPES, conform, repeated
+from pymon.arrays import ARROW_TYPES, conform, numbers, repeated, stretches
 from pymon.errors import PymonError
 from pymon.recording.files import check_version
 from pymon.recording.layout import Stream
@@ -78,7 +80,7 @@ class Journal:
         for table, rows in self._partial.items():
             # A sampler that hung can write its last row after its successor has covered that time.
             overtaken_ms = self._stream.successor_ms or _LATEST_TIME_MS
-            if pc.max(rows["time"]).as_py() <= overtaken_ms:
+            if max(rows["time"].to_pylist()) <= overtaken_ms:
                 yield table, self._complete(rows, table)
 
     def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
@@ -119,22 +121,19 @@ class Journal:
             self.skipped[NO_TABLE] += 1
 
     def _read_lines(self, text: bytes, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
-        if not text:
-            return
-        lines = _split_lines(text)
-        unclaimed = len(lines) - pc.sum(pc.starts_with(lines, "\n")).as_py()
+        by_table: dict[bytes, list[bytes]] = defaultdict(list)
+        for line in filter(None, text.split(b"\n")):
+            by_table[line[: line.find(b"\t") + 1]].append(line)
         for table, header in self._headers.items():
-            matches = pc.starts_with(lines, table + "\t")
-            count = matches.true_count
-            unclaimed -= count
-            if not count or table not in tables:
+            lines = by_table.pop(f"{table}\t".encode(), None)
+            if not lines or table not in tables:
                 continue
-            rows = _parse(lines.filter(matches), table, header)
-            if len(rows) < count:
-                self.skipped[table] += count - len(rows)
+            rows = _parse(lines, table, header)
+            if len(rows) < len(lines):
+                self.skipped[table] += len(lines) - len(rows)
             if len(rows) and len(whole := self._hold_back_partial(rows, table)):
                 yield table, self._complete(whole, table)
-        if unclaimed:
+        if unclaimed := sum(map(len, by_table.values())):
             self.skipped[NO_TABLE] += unclaimed
 
     def _hold_back_partial(self, rows: pa.Table, table: str) -> pa.Table:
@@ -142,21 +141,20 @@ class Journal:
         held = self._partial.pop(table, None)
         if "partial" not in rows.column_names:
             return rows
-        is_whole = pc.invert(rows["partial"].combine_chunks().cast(pa.bool_()))
-        if is_whole.false_count == 0:
-            return rows
-        whole_places = pc.indices_nonzero(is_whole)
-        tail = rows.slice(whole_places[-1].as_py() + 1) if len(whole_places) else rows
-        if held is not None and not len(whole_places) and held.schema == tail.schema:
+        starts, stops = stretches(np.asarray(numbers(rows["partial"]) == 0))
+        tail = rows.slice(stops[-1]) if len(stops) else rows
+        if held is not None and not len(stops) and held.schema == tail.schema:
             tail = pa.concat_tables([held, tail])
         if len(tail):
             self._partial[table] = _last_of_each_gpu(tail)
-        return rows.filter(is_whole)
+        whole = [rows[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        return pa.concat_tables(whole or [rows[:0]]).combine_chunks()
 
     def _complete(self, rows: pa.Table, table: str) -> pa.Table:
         rows = rows.append_column("node", repeated(self.node, len(rows)))
         rows = rows.append_column("attempt", repeated(self._stream.attempt, len(rows)))
-        return conform(rows, table)
+        times = rows["time"].combine_chunks().view(ARROW_TYPES[schema.TIME])
+        return conform(rows.set_column(rows.column_names.index("time"), "time", times), table)
 
 
 def _are_names(*names: str) -> bool:
@@ -169,19 +167,11 @@ def _types(table: str) -> dict[str, str]:
     return {**columns, "partial": schema.INTEGER}
 
 
-def _split_lines(text: bytes) -> pa.Array:
-    """Split without copying. Lines keep their newlines, so any selection of them is CSV again."""
-    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1
-    offsets = np.concatenate([[0], ends]).astype(np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
-    return pa.Array.from_buffers(pa.binary(), len(ends), buffers)
-
-
-def _parse(lines: pa.Array, table: str, header: list[str]) -> pa.Table:
+def _parse(lines: list[bytes], table: str, header: list[str]) -> pa.Table:
     types = {name: kind for name, kind in _types(table).items() if name in header}
-    text = lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+    text = b"\n".join([*lines, b""])
     try:
-        rows = _read_csv(text, header, types)
+        rows = _read_csv(pa.py_buffer(text), header, types)
         if len(rows) == len(lines) and _is_valid(rows, types):
             return rows
     except pa.ArrowInvalid:
@@ -192,7 +182,7 @@ def _parse(lines: pa.Array, table: str, header: list[str]) -> pa.Table:
     fits = re.compile("\t".join([table, *cells])).fullmatch
     good = [
         line
-        for line in text.to_pybytes().decode(errors="surrogateescape").split("\n")
+        for line in text.decode(errors="surrogateescape").split("\n")
         if len(line) <= LONGEST_LINE and fits(line) and (line.isascii() or _is_text(line))
     ]
     if not good:
@@ -223,11 +213,15 @@ def _is_valid(rows: pa.Table, types: dict[str, str]) -> bool:
     """Check for cells that Arrow accepts but no sampler writes, such as a negative time."""
     for name, limit in (("time", _LATEST_TIME_MS), ("partial", 2)):
         if name in types:
-            extremes = pc.min_max(rows[name]).as_py()
-            if rows[name].null_count or extremes["min"] < 0 or extremes["max"] >= limit:
+            values = numbers(rows[name])
+            if values is None or not ((values >= 0) & (values < limit)).all():
                 return False
     reals = (rows[name] for name, kind in types.items() if kind == schema.REAL)
-    return all(pc.all(pc.is_finite(cells), min_count=0).as_py() for cells in reals)
+    return all(
+        (values := numbers(cells)) is None
+        or np.isfinite(values).sum() == len(cells) - cells.null_count
+        for cells in reals
+    )
 
 
 def _last_of_each_gpu(rows: pa.Table) -> pa.Table:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pymon.config import expand, load_config
 from pymon.errors import JobNotFoundError, PymonError, UsageError
 from pymon.job import Job
+from pymon.recording import files, layout
 from pymon.recording.files import NewerFormatError
 from pymon.recording.launch import RUN_DIRECTORY_VARIABLE
 from pymon.recording.layout import is_recording, natural_order, parse_id
@@ -71,6 +72,27 @@ def list_recordings(cluster: str | None, root: Folder | None, limit: int | None)
             unreadable[entry.path] = Recording(entry.path, job, (), False, notes=(str(error),))
     by_path = {recording.path: recording for recording in settle(readable)} | unreadable
     return [by_path[entry.path] for entry in entries]
+
+
+def list_unsealed(cluster: str | None, root: Folder | None) -> list[Recording]:
+    """List the user's own recordings that still have a journal, running ones too."""
+    paths = [
+        entry.path
+        for entry in _catalog(cluster, root).everything
+        if layout.streams_named_in(entry.path, layout.JOURNALS, layout.JOURNAL_SUFFIX)
+    ]
+    return settle([describe(path) for path in paths if files.is_own(path)])
+
+
+def task_directories(job: str | None, cluster: str | None, root: Folder | None) -> list[Path]:
+    """List what is recorded under a whole array's id, without describing it or asking Slurm."""
+    if not (job and job.isascii() and job.isdecimal()):
+        return []
+    catalog = _catalog(cluster, root)
+    entries = _recorded_as(job, catalog)
+    clusters = {entry.cluster for entry in entries}
+    is_certain = len(entries) > 1 and len(clusters) == 1 and (cluster or _may_be_here(clusters))
+    return [entry.path for entry in entries] if is_certain else []
 
 
 def _is_about_to_end(recordings: list[Recording]) -> bool:

@@ -21,6 +21,8 @@ JUST_STARTED_S = 30
 _HOW_TO_RECORD = (
     "Submit with `sbatch --gpu-monitor job.sh`, or put `pymon run --` before the command."
 )
+_BRIEF_S = 600
+_RECORD_AFTER = " A site that records every job may leave out young ones (record_after=)."
 _WHERE_FAULTS_GO = "the job's output or slurmd's log says why"
 
 
@@ -153,12 +155,16 @@ def _why_none(job_id: str, row: slurm.Row, catalog: Catalog) -> str:
     if row.final and not row.start_ms:
         return f"{job} ended as {row.state} before it started, so there was nothing to record."
     none = f"{job} ({row.state}) has no recording {_place(catalog)}"
+    is_brief = (row.elapsed_s or 0) < _BRIEF_S
+    too_young = _RECORD_AFTER if is_brief else ""
     if not row.final:
-        return f"{none}. If it had --gpu-monitor, {_WHERE_FAULTS_GO}. {_how_to_attach(row)}"
+        return f"{none}. If it had --gpu-monitor, {_WHERE_FAULTS_GO}.{too_young} " + _how_to_attach(
+            row
+        )
     if not load_config().spool_dir:
         return (
             f"{none}: most likely it was submitted without --gpu-monitor. {_HOW_TO_RECORD} "
-            f"If it had the flag, {_WHERE_FAULTS_GO}."
+            f"If it had the flag, {_WHERE_FAULTS_GO}.{too_young}"
         )
     cluster = row.cluster or layout.NO_CLUSTER
     note = read_json_or_empty(layout.undelivered_file(catalog.root, cluster, row.raw_id))

@@ -15,6 +15,7 @@ from pymon.recording.files import check_version
 from pymon.schema import FORMAT_VERSION
 
 ROW_GROUP_ROWS = 128 * 1024
+_FEWEST_ROWS_FOR_THREADS = 10_000
 
 _VERSION, _NODE, _SKIPPED = b"pymon.format_version", b"pymon.node", b"pymon.skipped_lines"
 _FAILURES = (OSError, ValueError, KeyError, pa.ArrowException)
@@ -67,9 +68,12 @@ class Sealed(NamedTuple):
     skipped_lines: int = 0
     unknown: tuple[str, ...] = ()
     damaged: bool = False
+    groups: int = 0  # In the whole file
 
 
-def read_sealed(path: Path, table: str, columns: Sequence[str]) -> Sealed:
+def read_sealed(
+    path: Path, table: str, columns: Sequence[str], groups: slice = slice(None)
+) -> Sealed:
     """Read a file's undamaged row groups. With no columns, read only its footer.
 
     A failure that may pass, such as an I/O error or a lack of memory, is raised.
@@ -80,9 +84,9 @@ def read_sealed(path: Path, table: str, columns: Sequence[str]) -> Sealed:
             notes = file.metadata.metadata or {}
             check_version(int(notes.get(_VERSION, FORMAT_VERSION)), path)
             present = file.schema_arrow.names
-            groups = range(file.num_row_groups if columns else 0)
+            numbers = range(file.num_row_groups if columns else 0)[groups]
             wanted = [name for name in columns if name in present] or present[:1]
-            parts = [_read_group(file, group, wanted, table, columns) for group in groups]
+            parts = [_read_group(file, group, wanted, table, columns) for group in numbers]
             known = arrow_schema(table).names
             return Sealed(
                 parts=[part for part in parts if part is not None],
@@ -90,6 +94,7 @@ def read_sealed(path: Path, table: str, columns: Sequence[str]) -> Sealed:
                 skipped_lines=int(notes.get(_SKIPPED, 0)),
                 unknown=tuple(f"{table}.{name}" for name in present if name not in known),
                 damaged="time" not in present or any(part is None for part in parts),
+                groups=file.num_row_groups,
             )
     except _FAILURES as error:
         if isinstance(error, OSError) and error.errno and not _is_damage(error):
@@ -103,7 +108,8 @@ def _read_group(
     file: pq.ParquetFile, group: int, wanted: list[str], table: str, columns: Sequence[str]
 ) -> pa.Table | None:
     try:
-        rows = file.read_row_group(group, wanted, use_threads=pa.cpu_count() > 1)
+        is_large = file.metadata.row_group(group).num_rows > _FEWEST_ROWS_FOR_THREADS
+        rows = file.read_row_group(group, wanted, use_threads=is_large and pa.cpu_count() > 1)
         return conform(rows, table, columns)
     except _FAILURES as error:
         if not _is_damage(error):

@@ -1,12 +1,12 @@
 """Opens a recording as a Run, from journals and Parquet alike."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -22,7 +22,7 @@ from pymon.store.journal import NO_TABLE, Journal
 from pymon.store.parquet import read_sealed
 from pymon.store.sealing import seal_recording
 
-_Rows = tuple[str, list[pa.Table]]  # The node's name, and its rows
+_Rows = tuple[str | None, pa.Table]  # The node's name, and some of its rows
 
 
 def open_run(recording: Recording) -> Run:
@@ -65,21 +65,32 @@ class _Directory:
         self._damaged = set(recording.damaged_files)
         self._unknown: set[str] = set()
         self._arriving: set[str] = set()
+        self._listed: list[Stream] = []
+        self._sealed: set[str] = set()  # The streams that are known to have no journal
 
-    def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]:
-        streams = list_streams(self._recording.path)
-        for _, on_node in groupby(streams, key=lambda stream: stream.node):
-            node, parts = self._read_node(list(on_node), table, columns)
+    def scan(self, table: str, columns: Sequence[str]) -> Iterator[_Rows]:
+        for _, streams in itertools.groupby(self._streams(), key=lambda stream: stream.node):
+            parts = [part for stream in streams for part in self._read(stream, table, columns)]
             if parts:
-                yield node or None, pa.concat_tables(parts)
+                yield parts[-1][0], pa.concat_tables(rows for _, rows in parts)
             parts.clear()  # Before the next node is read
 
+    def scan_parts(self, table: str, columns: Sequence[str]) -> Iterator[_Rows]:
+        for stream in self._streams():
+            yield from self._read(stream, table, columns)
+
+    def _streams(self) -> list[Stream]:
+        """List the streams. Those of an ended job are listed only once, to spare the server."""
+        if not self._listed or not self._recording.ended:
+            self._listed = list_streams(self._recording.path)
+        return self._listed
+
     def quality(self) -> Quality:
-        for stream in list_streams(self._recording.path):
+        for stream in self._streams():
             if not os.path.lexists(stream.journal) and not os.path.lexists(stream.arriving):
                 for table in TABLES:
                     if (stream.name, table) not in self._skipped:
-                        self._read_parquet(stream, table, [])
+                        list(self._read_parquet(stream, table, []))  # Only its footer
         notes = list(self._recording.notes)
         if self._unknown:
             names = ", ".join(sorted(self._unknown))
@@ -91,59 +102,59 @@ class _Directory:
         ]
         return Quality(sum(self._skipped.values()), tuple(sorted(self._damaged)), tuple(notes))
 
-    def _read_node(self, streams: list[Stream], table: str, columns: Sequence[str]) -> _Rows:
-        node, parts = streams[0].node, []
-        for stream in streams:
-            name, found = self._read_stream(stream, table, columns)
-            if found := [part for part in found if len(part)]:
-                node = name
-                parts += found
-        return node, parts
-
-    def _read_stream(self, stream: Stream, table: str, columns: Sequence[str]) -> _Rows:
+    def _read(self, stream: Stream, table: str, columns: Sequence[str]) -> Iterator[_Rows]:
+        """Yield a stream's rows, a block of its journal or a row group of its Parquet at a time."""
         # A sealer may remove the journal at any moment, but only once the Parquet is there.
-        for path in (stream.arriving, stream.journal):
-            if not os.path.lexists(path):
-                continue
+        for path in () if stream.name in self._sealed else (stream.arriving, stream.journal):
             try:
-                return self._read_journal(stream, path, table, columns)
+                file = path.open("rb")
             except OSError as error:
                 raise_if_transient(error)
-                if os.path.lexists(path):
-                    self._note_damage(path)
-                    return stream.node, []
-        return self._read_parquet(stream, table, columns)
+                if not os.path.lexists(path):
+                    continue
+                self._note_damage(path)
+                return
+            with file:
+                yield from self._read_journal(stream, file, table, columns)
+            return
+        if self._recording.ended:
+            self._sealed.add(stream.name)
+        yield from self._read_parquet(stream, table, columns)
 
     def _read_journal(
-        self, stream: Stream, path: Path, table: str, columns: Sequence[str]
-    ) -> _Rows:
-        with path.open("rb") as file:
-            journal = Journal(stream)
-            parts = [rows.select(columns) for _, rows in journal.rows(file, [table])]
-        if path == stream.arriving:
+        self, stream: Stream, file: BinaryIO, table: str, columns: Sequence[str]
+    ) -> Iterator[_Rows]:
+        journal, is_arriving = Journal(stream), file.name == str(stream.arriving)
+        for _, rows in journal.rows(file, [table]):
+            yield journal.node or None, rows.select(columns)
+        if is_arriving:
             self._arriving.add(journal.node)
         # A live journal's last line may be on its way.
-        torn = journal.cut_short and self._recording.ended and path == stream.journal
+        torn = journal.cut_short and self._recording.ended and not is_arriving
         self._skipped[stream.name, NO_TABLE] = journal.skipped[NO_TABLE] + torn
         self._skipped[stream.name, table] = journal.skipped[table]
         self._unknown |= journal.unknown
-        return journal.node, parts
 
-    def _read_parquet(self, stream: Stream, table: str, columns: Sequence[str]) -> _Rows:
+    def _read_parquet(self, stream: Stream, table: str, columns: Sequence[str]) -> Iterator[_Rows]:
         path = stream.parquet(table)
         if not os.path.lexists(path):
             if table == "gpu" and os.path.lexists(stream.parquet("host")):
                 self._note_damage(path)
-            return stream.node, []
-        sealed = read_sealed(path, table, columns)
-        if sealed.damaged:
-            self._note_damage(path)
+            self._skipped.setdefault((stream.name, table), 0)
+            return
+        for group in itertools.count():
+            sealed = read_sealed(path, table, columns, slice(group, group + 1))
+            if sealed.damaged:
+                self._note_damage(path)
+            node = stream.node if sealed.node is None else sealed.node
+            yield from ((node or None, rows) for rows in sealed.parts if len(rows))
+            if group + 1 >= sealed.groups or not columns:
+                break
         if table == "gpu":
             with suppress(KeyError):  # Its count includes the lines of no table.
                 del self._skipped[stream.name, ""]
         self._skipped[stream.name, table] = sealed.skipped_lines
         self._unknown.update(sealed.unknown)
-        return stream.node if sealed.node is None else sealed.node, sealed.parts
 
     def _note_damage(self, path: Path) -> None:
         self._damaged.add(str(path.relative_to(self._recording.path)))

@@ -9,17 +9,20 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pymon.errors import PymonError
 from pymon.recording import files, layout
 from pymon.recording.layout import KEPT_SUFFIX, Stream, list_streams, streams_named_in
 from pymon.schema import TABLES
-from pymon.store.description import Recording
+
+if TYPE_CHECKING:  # The sealer has no use for it, and each import keeps the node waiting.
+    from pymon.store.description import Recording
 
 _DRAFT = ".tmp"
 
 
-def seal_recording(recording: Recording) -> None:
+def seal_recording(recording: "Recording") -> None:
     """Make an ended job's Parquet whole. A job that has not ended is left alone."""
     if recording.ended:
         # A requeue since the job was looked at has a live journal, with a later attempt.

@@ -73,9 +73,9 @@ class Cache:
     """
 
     def __init__(self, rules: Rules, name: str = "usage") -> None:
-        self.directory = _cache_home() / "pymon" / name
+        self.directory = cache_home() / "pymon" / name
         self.problem: str | None = None
-        self._digest = _digest(rules)
+        self._digest = digest_of(rules)
         self._entries: dict[str, tuple[str, Record]] = {}
         self._lines = 0
         self._output: TextIO | None = None
@@ -137,7 +137,7 @@ class Cache:
             self.problem = f"Results cannot be cached in {self.directory}: {error.strerror}."
 
 
-def _cache_home() -> Path:
+def cache_home() -> Path:
     """Return the cache directory. Root avoids a user's, which sudo may leave in the environment."""
     chosen = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
     existing = next(filter(os.path.lexists, (chosen, *chosen.parents)))
@@ -146,7 +146,7 @@ def _cache_home() -> Path:
     return chosen
 
 
-def _digest(rules: Rules) -> str:
+def digest_of(rules: Rules) -> str:
     """Hash the thresholds and the source code, which can change without a new version number."""
     digest = hashlib.blake2b(repr(rules.limits).encode(), digest_size=8)
     for path in sorted(Path(pymon.__file__).parent.rglob("*.py")):

@@ -31,6 +31,7 @@
 #define STANDBY_POLL_MS 10000
 #define LOCK_THREAD_STACK (256 * 1024)
 #define WATCH_POLL_MS 1000
+#define LONGEST_POLL_MS 6000
 #define MEMORY_FILE_FD 3
 #define MEMORY_FILE_SIZE 4096
 
@@ -44,6 +45,7 @@ struct sampler {
 };
 
 static int stop_fd = KEEPER_STOP_FD;
+static bool start_requested, quit_requested;
 
 /* A notice that does not fit in the FIFO is dropped: nobody is reading. */
 static void notify(char kind, const char *text)
@@ -59,12 +61,43 @@ static _Noreturn void leave(void)
 }
 
 /* Should the plugin fail to stop this keeper, the epilog's removal of the record does. */
-static bool told_to_stop(int wait_ms)
+static bool told_to_stop(void)
 {
 	struct pollfd stop = {.fd = stop_fd, .events = POLLIN};
 	struct stat lock;
 
-	return poll(&stop, 1, wait_ms) > 0 || fstat(KEEPER_LOCK_FD, &lock) < 0 || lock.st_nlink == 0;
+	return quit_requested || poll(&stop, 1, 0) > 0 || fstat(KEEPER_LOCK_FD, &lock) < 0 ||
+	       lock.st_nlink == 0;
+}
+
+/* Only for the lock's holder. Returns whether there were any. */
+static bool take_requests(void)
+{
+	char bytes[4096];
+	ssize_t size = read(KEEPER_LOCK_FD, bytes, sizeof bytes);
+
+	for (ssize_t i = 0; i < size; i++) {
+		start_requested |= bytes[i] == REQUEST_START;
+		quit_requested |= bytes[i] == REQUEST_QUIT;
+	}
+	return size > 0;
+}
+
+/* Holds the lock for a moment with no sampler. Returns false when it is time to stop. */
+static bool hold_lock(void)
+{
+	struct pollfd sources[] = {{.fd = KEEPER_LOCK_FD, .events = POLLIN}, {.fd = stop_fd, .events = POLLIN}};
+
+	poll(sources, 2, WATCH_POLL_MS);
+	take_requests();
+	return !told_to_stop();
+}
+
+static bool job_is_too_young(void)
+{
+	const char *start_at = getenv(START_AT_VARIABLE);
+
+	return start_at && time(NULL) < atoll(start_at) && !getenv(STARTED_VARIABLE) && !start_requested;
 }
 
 static _Noreturn void become_sampler(char *python, pid_t keeper, int input, int output, int memory_file)
@@ -175,8 +208,7 @@ static _Noreturn void stop(struct sampler *sampler)
 static bool job_may_be_ending(int signals)
 {
 	struct signalfd_siginfo received;
-	char bytes[4096];
-	bool warned = read(KEEPER_LOCK_FD, bytes, sizeof bytes) > 0;
+	bool warned = take_requests();
 
 	while (read(signals, &received, sizeof received) > 0)
 		warned |= received.ssi_signo != SIGCHLD && received.ssi_signo != SIGPIPE;
@@ -201,17 +233,20 @@ static int watch(struct sampler *sampler, int signals, char *reason, size_t size
 					   {.fd = signals, .events = POLLIN},
 					   {.fd = KEEPER_LOCK_FD, .events = POLLIN},
 					   {.fd = stop_fd, .events = POLLIN}};
-		long before = now_ms();
-		poll(sources, sizeof sources / sizeof *sources, WATCH_POLL_MS);
+		/* A healthy sampler's next line ends this wait. Only a late one is checked on often. */
+		long before = now_ms(), left_ms = sampler->patience_ms - sampler->silent_ms;
+		int wait_ms = left_ms > LONGEST_POLL_MS + 2 * WATCH_POLL_MS ? LONGEST_POLL_MS : WATCH_POLL_MS;
+		poll(sources, sizeof sources / sizeof *sources, wait_ms);
 		/* A longer wait means that the job was suspended, and the sampler with it. */
 		long waited = now_ms() - before;
-		sampler->silent_ms += waited <= 2 * WATCH_POLL_MS ? waited : 0;
+		sampler->silent_ms += waited <= wait_ms + WATCH_POLL_MS ? waited : 0;
 
 		if (sources[0].revents)
 			listen_to(sampler);
-		if (told_to_stop(0))
+		bool may_be_ending = (sources[1].revents || sources[2].revents) && job_may_be_ending(signals);
+		if (told_to_stop())
 			stop(sampler);
-		if ((sources[1].revents || sources[2].revents) && job_may_be_ending(signals))
+		if (may_be_ending)
 			dprintf(sampler->input, "\n");
 		if (sampler->silent_ms > sampler->patience_ms) {
 			end_by_force(sampler);
@@ -282,7 +317,7 @@ static void stand_by(void)
 		leave();
 	struct pollfd sources[] = {{.fd = bell[0], .events = POLLIN}, {.fd = stop_fd, .events = POLLIN}};
 	while (poll(sources, 2, STANDBY_POLL_MS) <= 0 || !sources[0].revents)
-		if (told_to_stop(0))
+		if (told_to_stop())
 			leave();
 	pthread_join(waiter, NULL);
 	close(bell[0]);
@@ -303,10 +338,12 @@ int main(int argc, char **argv)
 
 	if (flock(KEEPER_LOCK_FD, LOCK_EX | LOCK_NB) < 0)
 		stand_by();
-	if (!told_to_stop(0))
+	while (job_is_too_young() && hold_lock())
+		continue;
+	if (!told_to_stop())
 		keep_sampling(argv[1]);
 	/* Keep the lock, or each new step would begin the restarts again. */
-	while (!told_to_stop(WATCH_POLL_MS))
+	while (hold_lock())
 		continue;
 	leave();
 }

@@ -4,13 +4,21 @@
 enum {
 	/* A pipe from an ordinary step: any byte, or its end, says stop. An adopted keeper has none. */
 	KEEPER_STOP_FD = 0,
-	/* A FIFO. Its flock is the right to sample; a byte in it asks for partial rows. */
+	/* A FIFO. Its flock is the right to sample, and the holder reads the requests below from it. */
 	KEEPER_LOCK_FD = 1,
 	/* A FIFO, so that a user's process cannot fill the node's disk: lines of a kind and text. */
 	KEEPER_NOTICES_FD = 2,
 };
 
 #define KEEPER_ADOPTED_FLAG "--adopted"
+/* Unix seconds before which no sampler is started, unless the second variable is set too. */
+#define START_AT_VARIABLE "PYMON_START_AT"
+#define STARTED_VARIABLE "PYMON_STARTED_EARLY"
+
+/* Every request also asks for partial rows. */
+#define REQUEST_ROWS '\0'
+#define REQUEST_START 'S'
+#define REQUEST_QUIT 'Q'
 
 #define NOTICE_TROUBLE 'T'
 #define NOTICE_RECOVERED 'R'

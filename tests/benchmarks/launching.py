@@ -1,8 +1,10 @@
-"""What the flag adds to a job on the testbed."""
+"""What monitoring adds to a job, and to a queue of short jobs, on the testbed."""
 
 import json
+import time
 from statistics import median
 
+from tests.benchmarks.measuring import report
 from tests.cluster.cluster import Cluster
 
 # Runs on the login node. All containers share one clock.
@@ -28,19 +30,73 @@ def job(flag):
 print(json.dumps([[job([]), job(["--gpu-monitor"])] for _ in range(int(sys.argv[1]))]))
 """
 ROUNDS = 15
+PLUGIN = "optional /usr/local/lib/slurm/gpu_monitor.so"
+SHORT_JOB = "gpu-load --util 90 --seconds 2"
+# The node's container has a cgroup of its own, which holds all that Slurm runs there.
+NODE_CPU_S = """cd /sys/fs/cgroup
+[ -e cpu.stat ] && awk '/usage_usec/ { print $2 / 1e6 }' cpu.stat ||
+    awk '{ print $1 / 1e9 }' cpuacct/cpuacct.usage"""
 
 
-def delays(bench):
-    cluster = Cluster()
-    if (started := cluster.testbed("up", check=False)).returncode:
-        print(f"Delays of a job: skipped. {started.stderr.strip()}")
-        return
+def on_the_testbed(benchmark):
+    def run(bench):
+        cluster = Cluster()
+        if (started := cluster.testbed("up", check=False)).returncode:
+            print(f"{benchmark.__name__}: skipped. {started.stderr.strip()}")
+        else:
+            benchmark(cluster)
+
+    return run
+
+
+def report_added(what, flagged, plain, unit, most):
+    verdict = "met" if flagged - plain <= most else "MISSED"
+    print(f"Added to {what}: {flagged - plain:.0f} {unit} (at most {most}: {verdict})")
+    print(f"    with the flag {flagged:.0f} {unit}; without {plain:.0f} {unit}", flush=True)
+
+
+@on_the_testbed
+def delays(cluster):
     rounds = json.loads(cluster.run(["python3", "-c", TIMER, str(ROUNDS)], timeout=900).stdout)
-    for place, what in enumerate(("a job's start", "each srun inside it", "its end, with sealing")):
-        plain, flagged = (1000 * median(it[side][place] for it in rounds) for side in (0, 1))
-        added = flagged - plain
-        target = "" if place == 2 else f" (at most 50: {'met' if added <= 50 else 'MISSED'})"
-        print(f"Added to {what}: {added:.0f} ms{target}")
-        print(
-            f"    with the flag {flagged:.0f} ms; without {plain:.0f} ms; {flagged / plain:.2f} x"
-        )
+    most_ms = {"a job's start": 50, "each srun inside it": 50, "its end, with sealing": 1000}
+    for place, (what, most) in enumerate(most_ms.items()):
+        plain, flagged = (1000 * median(each[side][place] for each in rounds) for side in (0, 1))
+        report_added(what, flagged, plain, "ms", most)
+
+
+def run_short_jobs(cluster, count, *options):
+    """Return the seconds until all have left the queue, and how many were not sealed by then."""
+    flags = ["--parsable", f"--array=1-{count}", "--gres=gpu:1", "--output=/dev/null", *options]
+    cluster.run("touch began")
+    began = time.monotonic()
+    cluster.run(["sbatch", *flags, "--wrap", SHORT_JOB])
+    cluster.run('while [ "$(squeue -h)" ]; do sleep 0.1; done', timeout=900)
+    seconds = time.monotonic() - began
+    unsealed = cluster.run("find .local/share/pymon -name '*.log' -newer began", check=False)
+    return seconds, len(unsealed.stdout.splitlines())
+
+
+@on_the_testbed
+def node_cpu(cluster):
+    def cpu_ms(*flag):
+        before = float(cluster.run(NODE_CPU_S, node="c1", user="root").stdout)
+        run_short_jobs(cluster, 1, "-wc1", *flag)
+        return 1000 * (float(cluster.run(NODE_CPU_S, node="c1", user="root").stdout) - before)
+
+    plain, flagged = map(
+        median, zip(*((cpu_ms(), cpu_ms("--gpu-monitor")) for _ in range(9)), strict=True)
+    )
+    report_added("a node's CPU time by a two-second job", flagged, plain, "ms", 350)
+
+
+@on_the_testbed
+def short_jobs(cluster):
+    results = {}
+    for settings in ("default=off", "default=on record_after=60s", "default=on"):
+        with cluster.configured(plugstack=f"{PLUGIN} {settings}"):
+            rounds = [run_short_jobs(cluster, 48) for _ in range(3)]
+        results[settings] = median(seconds for seconds, _ in rounds)
+    off, waiting, recording = results.values()
+    report("48 two-second jobs, with record_after", waiting, off, "s", "default=off", 1.1)
+    print(f"    without record_after {recording:.4g} s, {recording / off:.2f} x")
+    print(f"    left unsealed then: {sum(unsealed for _, unsealed in rounds)} of {3 * 48}")

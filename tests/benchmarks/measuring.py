@@ -14,7 +14,7 @@ import os, subprocess, sys, time
 started = time.perf_counter()
 child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 _, status, used = os.wait4(child.pid, 0)
-print(time.perf_counter() - started, used.ru_maxrss / 1024)
+print(time.perf_counter() - started, used.ru_maxrss / 1024, used.ru_utime + used.ru_stime)
 os._exit(bool(status))
 """
 
@@ -22,6 +22,7 @@ os._exit(bool(status))
 class Cost(NamedTuple):
     seconds: float
     mib: float
+    cpu_s: float
 
 
 class Bench(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas
 import pyarrow as pa
 
+from pymon.arrays import conform
 from pymon.recording.journal import SharedJournal
 from pymon.store import seal_folder
 from pymon.store.parquet import ROW_GROUP_ROWS, Writer
@@ -26,6 +27,12 @@ TEN_FIELDS = (
 PANDAS_MEANS = """
 import pandas, sys
 pandas.read_parquet(sys.argv[1]).groupby("gpu_uuid").mean(numeric_only=True)
+"""
+PANDAS_ARRAY = """
+import pandas, pathlib, sys
+for job in pathlib.Path(sys.argv[1]).iterdir():
+    for table in ("gpu", "host"):
+        pandas.read_parquet(job / table).mean(numeric_only=True)
 """
 PANDAS_LOG = """
 import pandas, sys
@@ -134,10 +141,72 @@ def log(bench):
     print(f"    pymon {ours.mib:.0f} MiB; pandas {theirs.mib:.0f} MiB")
 
 
+def copy_as_array(first, count):
+    """Make array 1000 of hard links, which spare the disk."""
+    job = json.loads((first / "job.0.json").read_text())
+    for number in range(count):
+        raw_id = str(1000 + number)
+        copy = shutil.copytree(first, first.with_name(raw_id), copy_function=os.link)
+        (copy / "job.0.json").unlink()
+        identity = {"id": f"1000_{number}", "raw_id": raw_id, "array_job_id": 1000}
+        write_json(copy / "job.0.json", **job | identity)
+    shutil.rmtree(first)
+
+
+def array_summary(bench):
+    count, first = 5000 * bench.scale, recording(bench.scratch / "root", 1, 1, 3600)
+    copy_as_array(first, count)
+    summary = (*PYMON, "summary", "1000", "--dir", first.parents[1])
+    theirs = bench.cost(sys.executable, "-c", PANDAS_ARRAY, first.parent)
+    cold, warm = bench.cost(*summary), bench.cost(*summary)
+    what = f"Summary of {count:,} tasks"
+    report(what, cold.seconds, theirs.seconds, "s", "pandas", 1)
+    report(f"{what}, again", warm.seconds, theirs.seconds, "s", "pandas", 0.1)
+    print(
+        f"    CPU: pymon {cold.cpu_s:.3g} s, again {warm.cpu_s:.3g} s; pandas {theirs.cpu_s:.3g} s"
+    )
+    print(f"    pymon {cold.mib:.0f} MiB; pandas {theirs.mib:.0f} MiB")
+
+
+def many_metrics(bench):
+    """Eight ranks each log ten metrics a second for 40 hours."""
+    hours, names = 40 * bench.scale, pa.array([f"metric_{n}" for n in range(9)] + ["loss"])
+    folder = recording(bench.scratch, 1, 8, hours * 3600)
+    (folder / "metrics").mkdir()
+    with (folder / "metrics/node1.0.0.parquet").open("wb") as file:
+        writer = Writer(file, "metrics")
+        for first in range(0, hours * 3600, 1800):
+            row = np.arange(first * 80, (first + 1800) * 80)
+            step, rank, name = row // 80, row // 10 % 8, row % 10
+            columns = {
+                "time": round(START.timestamp() * 1000) + 1000 * step + rank,
+                "node": pa.repeat("node1", len(row)),
+                "attempt": 0 * row,
+                "rank": rank,
+                "step": step,
+                "name": names.take(name),
+                "value": np.round(name + 1 / (1 + step / 5000), 4),
+            }
+            writer.add(conform(pa.table(columns), "metrics"))
+        writer.finish("node1", 0)
+    for command in (["summary"], ["plot", "-o", bench.scratch / "report.html"]):
+        cost = bench.cost(*PYMON, *command, folder)
+        what = f"`pymon {command[0]}` with {80 * hours * 3600:,} values, in {cost.seconds:.2g} s"
+        report(what, cost.mib, 500, "MiB", "the limit", 1)
+
+
+def piped_watch(bench):
+    peaks = []
+    for minutes in (15, 60):
+        folder = recording(bench.scratch / str(minutes), 256, 8, 60 * minutes * bench.scale)
+        peaks.append(bench.cost(*PYMON, "watch", folder).mib)
+    report("Piped watch of 256 nodes for an hour", peaks[1], 300, "MiB", "the limit", 1)
+    print(f"    for a quarter of that time {peaks[0]:.0f} MiB")
+
+
 def sweep(bench):
     """An array of one-hour tasks on one GPU, each of which logged settings and 720 steps."""
     count, first = 500 * bench.scale, recording(bench.scratch / "root", 1, 1, 3600)
-    job = json.loads((first / "job.0.json").read_text())
     shared = SharedJournal(first, "node1", 0)
     for step in range(720):
         values = {"loss": 1 / (step + 1), "samples_per_s": 100}
@@ -145,12 +214,7 @@ def sweep(bench):
     shared.append(bytearray(lines.params(START.timestamp(), {"batch_size": 64}).encode()))
     shared.close()
     seal_folder(first)
-    for number in range(count):
-        raw_id = str(1000 + number)
-        copy = shutil.copytree(first, first.with_name(raw_id), copy_function=os.link)
-        (copy / "job.0.json").unlink()
-        identity = {"id": f"1000_{number}", "raw_id": raw_id, "array_job_id": 1000}
-        write_json(copy / "job.0.json", **job | identity)
+    copy_as_array(first, count)
     commands = (
         (*PYMON, name, "1000", "--dir", first.parents[1]) for name in ("compare", "summary")
     )

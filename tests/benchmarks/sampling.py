@@ -8,10 +8,11 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from pymon import procfs
 from tests import simulator
 from tests.benchmarks.measuring import report
 
-INTERVAL_S, TICKS = 5, 12
+INTERVAL_S, SETTLING_S, MEASURING_S = 5, 15, 60
 LOOP = """
 import sys, time
 {}
@@ -28,12 +29,30 @@ PEERS = {
     ),
     "gpustat": LOOP.format("import gpustat", "gpustat.new_query()"),
 }
+# What `nvidia-smi --query-gpu=<its ten usual fields> --format=csv --loop=5` does
+TEN_FIELDS = LOOP.format(
+    """import csv, datetime, pynvml as n
+n.nvmlInit()
+gpus = [n.nvmlDeviceGetHandleByIndex(i) for i in range(n.nvmlDeviceGetCount())]
+file = open(sys.argv[2], "w")
+def row(index, gpu):
+    use, memory = n.nvmlDeviceGetUtilizationRates(gpu), n.nvmlDeviceGetMemoryInfo(gpu)
+    return (
+        datetime.datetime.now(), index, n.nvmlDeviceGetName(gpu), use.gpu, use.memory,
+        memory.total >> 20, memory.used >> 20, n.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        n.nvmlDeviceGetClockInfo(gpu, n.NVML_CLOCK_SM), n.nvmlDeviceGetTemperature(gpu, 0),
+    )""",
+    "csv.writer(file).writerows(row(*each) for each in enumerate(gpus)); file.flush()",
+)
 BARE = LOOP.format(
     "import pynvml as n; n.nvmlInit()\n"
     "gpus = [n.nvmlDeviceGetHandleByIndex(i) for i in range(n.nvmlDeviceGetCount())]",
     "[(n.nvmlDeviceGetUtilizationRates(g), n.nvmlDeviceGetMemoryInfo(g)) for g in gpus]",
 )
 LOADS = "for n in 0 1 2 3 4 5 6 7; do CUDA_VISIBLE_DEVICES=$n gpu-load --util 9$n & done; wait"
+SLEEPERS = "for _ in $(seq {}); do sleep 3600 & done"
+# Processes come and go on any real node.
+CHURN = "while :; do sleep 0.5; done"
 
 
 class Node:
@@ -51,10 +70,14 @@ class Node:
         self._stack.callback(os.killpg, process.pid, signal.SIGKILL)
         return process
 
+    def start_ten_fields(self):
+        output = self._bench.scratch / "ten-fields.csv"
+        return [self.start(sys.executable, "-c", TEN_FIELDS, INTERVAL_S, output).pid]
+
     def start_keepers(self, interval_ms):
         """As in a batch job: one that runs the sampler, and one that stands by."""
         variables = {"JOB_ID": interval_ms, "INTERVAL_MS": interval_ms, "ROOT_PID": self.job.pid}
-        variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7"}
+        variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7", "IDLE": "15m"}
         env = {f"PYMON_{name}": str(it) for name, it in variables.items()}
         line = 'exec "$0" "$1" 1<>"$HOME/lock" 2>/dev/null'
         os.mkfifo(self._bench.scratch / "lock")
@@ -79,8 +102,19 @@ def children(pid):
 
 
 def cpu_ms(pids):
+    """With their children that have ended, as each py-spy has."""
     clocks = (time.clock_gettime(~pid << 3 | 2) for pid in pids)  # Each process's CPU clock
-    return 1000 * sum(clocks)
+    ticks = sum(procfs.read_stat(pid).children_cpu for pid in pids)
+    return 1000 * (sum(clocks) + ticks / procfs.TICKS_PER_S)
+
+
+def cpu_ms_per_tick(pids, interval_s=INTERVAL_S):
+    """Measure several sets of processes, by name, over the same time."""
+    time.sleep(SETTLING_S)
+    before = {name: cpu_ms(each) for name, each in pids.items()}
+    time.sleep(MEASURING_S)
+    ticks = MEASURING_S / interval_s
+    return {name: (cpu_ms(each) - before[name]) / ticks for name, each in pids.items()}
 
 
 def pss_mib(pids):
@@ -94,13 +128,32 @@ def cpu_per_tick(bench):
         for name, code in PEERS.items():
             pids[name] = [node.start(bench.build / "peers/bin/python", "-c", code, INTERVAL_S).pid]
             time.sleep(1.2)  # So that no two tick at once
-        time.sleep(2 * INTERVAL_S)
-        before = {name: cpu_ms(it) for name, it in pids.items()}
-        time.sleep(TICKS * INTERVAL_S)
-        used = {name: (cpu_ms(it) - before[name]) / TICKS for name, it in pids.items()}
-    ours, cheaper = used.pop("pymon"), min(PEERS, key=lambda name: used[name])
-    report("CPU per tick", ours, used.pop(cheaper), "ms", cheaper, 0.5)
-    print(*(f"    {name} {it:.4g} ms" for name, it in used.items()))
+        pids["loop"] = node.start_ten_fields()
+        used = cpu_ms_per_tick(pids)
+    report("CPU per tick", used["pymon"], used["loop"], "ms", "nvidia-smi's ten fields", 4)
+    for name in PEERS:
+        report(f"The same, against {name}", used["pymon"], used[name], "ms", name, 0.5)
+
+
+def crowded_node(bench):
+    with busy_node(bench) as node:
+        node.start("sh", "-c", CHURN)
+        pids = {"pymon": node.start_keepers(1000 * INTERVAL_S)}
+        quiet = cpu_ms_per_tick(pids)["pymon"]
+        node.start("sh", "-c", f"{SLEEPERS.format(2000)}; wait")
+        crowded = cpu_ms_per_tick(pids)["pymon"]
+    report("CPU per tick beside 2,000 other processes", crowded, quiet, "ms", "without them", 1.1)
+
+
+def many_processes(bench):
+    for interval_s in (5, 1):
+        (scratch := bench.scratch / str(interval_s)).mkdir()
+        script = f"{SLEEPERS.format(1000)}; {CHURN} & {LOADS}"
+        with busy_node(bench._replace(scratch=scratch), "sh", "-c", script) as node:
+            pids = {"pymon": node.start_keepers(1000 * interval_s)}
+            percent = cpu_ms_per_tick(pids, interval_s)["pymon"] / interval_s / 10
+        what = f"A job of 1,000 processes, every {interval_s} s"
+        report(what, percent, 0.5, "% of a core", "the limit", 1)
 
 
 def memory(bench):

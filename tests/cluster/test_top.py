@@ -16,7 +16,7 @@ from tests.cluster.recordings import FAST
 
 pytestmark = pytest.mark.extended
 ROOT = Path(__file__).parents[2]
-SHIPPED = ROOT / "etc/prometheus"
+SHIPPED = ROOT / "packaging/prometheus"
 ODD_NAME = 'a"} 1 \\ [b]'
 TRAIN = r"""
 srun gpu-load --util 80 --memory-mib 20480 --seconds 600 &

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import pymon
 from pymon.analysis.findings import CHECKS
 from pymon.analysis.thresholds import Thresholds
 from pymon.schema import EVENT_KINDS, TABLES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def section(page, heading):
@@ -60,3 +61,10 @@ def test_the_architecture_names_every_package_and_module():
     parts = [path for path in (ROOT / "pymon").iterdir() if not path.name.startswith(("_", "py."))]
     names = {path.name + "/" * path.is_dir() for path in parts}
     assert {name for name in names if f"`{name}`" not in page} == set()
+
+
+def test_the_readme_leads_to_every_page_and_the_changelog_has_this_version():
+    readme = (ROOT / "README.md").read_text()
+    names = [str(page.relative_to(ROOT)) for page in PAGES]
+    assert [name for name in names if f"({name})" not in readme] == ["README.md"]
+    assert f"\n## {pymon.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()

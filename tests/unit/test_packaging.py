@@ -4,8 +4,10 @@ Each install is made in a new environment by pip. Only the dependencies are borr
 environment that runs the tests, so nothing is downloaded.
 """
 
+import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from pymon.cli.group import contexts
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -81,3 +85,51 @@ def test_an_installed_pymon_records_and_summarises(source, repository, wheel, tm
     assert "installed" in run(pymon, "summary", **away)
     assert json.loads(run(pymon, "summary", "--json", **away))["job"]["state"] == "COMPLETED"
     assert list(Path(run(pymon, "path", **away).strip()).glob("host/*.parquet"))
+
+
+def has_slurms_headers():
+    probe = subprocess.run(
+        ["cc", "-E", "-"], input=b"#include <slurm/spank.h>", capture_output=True
+    )
+    return probe.returncode == 0
+
+
+@pytest.mark.skipif(not has_slurms_headers(), reason="needs Slurm's headers")
+def test_the_manual_pages_have_the_text_of_help(tmp_path):
+    plugin = tmp_path / "gpu_monitor.so"
+    run("make", f"BUILD={tmp_path}", "CFLAGS=-O0", plugin, cwd=CHECKOUT)
+    run(sys.executable, CHECKOUT / "packaging/manual_pages.py", plugin, tmp_path)
+
+    def words(page):
+        text = gzip.decompress((tmp_path / page).read_bytes()).decode()
+        text = re.sub(r"^\..*|\\&|\\f[BR]", "", text, flags=re.MULTILINE)
+        for escape, letter in {r"\-": "-", r"\(ga": "`", r"\(aq": "'", r"\e": "\\"}.items():
+            text = text.replace(escape, letter)
+        return "".join(text.split())
+
+    for context in contexts()[1:]:
+        shown = re.sub("Usage:|Options:", "", context.get_help())
+        assert "".join(shown.split()) in words(f"man1/pymon-{context.info_name}.1.gz")
+        assert f"pymon-{context.info_name}(1)" in words("man1/pymon.1.gz")
+    flags = words("man7/gpu-monitor.7.gz")
+    assert "--gpu-monitor[=INTERVAL|off]Recordthejob's" in flags and "(default5s)" in flags
+    assert "--gpu-monitor-idle=TIME[,cancel]|offMonitorthejob" in flags
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not shutil.which("rpmbuild"), reason="needs rpmbuild")
+def test_the_rpm_holds_everything_and_needs_this_slurm(tmp_path):
+    subprocess.run(["make", "-s", "rpm", f"BUILD={tmp_path}"], cwd=CHECKOUT, check=True)
+    [package] = tmp_path.glob("rpm/*.rpm")
+    requires = run("rpm", "-qp", "--requires", package)
+    assert re.search(r"^slurm >= \d\d\.\d\d\nslurm < \d\d\.\d\d$", requires, re.MULTILINE)
+    assert run("rpm", "-qp", "--configfiles", package) == "/etc/pymon/config.toml\n"
+    assert len(run("rpm", "-qp", "--provides", package).splitlines()) == 2  # Only itself
+    listing = run(
+        "rpm", "-qp", "--qf", "[%{FILEMODES:perms} %{FILEUSERNAME} %{FILENAMES}\n]", package
+    )
+    files = {line.split(" ", 2)[2]: line.split()[:2] for line in listing.splitlines()}
+    assert all(mode[7] == "r" and owner == "root" for mode, owner in files.values())
+    wanted = ("bin/pymon", "lib/slurm/gpu_monitor.so", "libexec/pymon/pymon-keeper")
+    wanted += ("lib/pymon/bin/py-spy", "share/man/man1/pymon.1.gz", "share/pymon/plugstack.conf")
+    assert {f"/usr/{name}" for name in wanted} <= files.keys()

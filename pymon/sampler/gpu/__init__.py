@@ -141,6 +141,7 @@ class NvmlSource(Source):
     def close(self) -> None:
         if self._driver:
             self._driver.collect_xids()
+            self._driver.for_each(lambda reader: reader.report_ecc_errors())
 
     def _prepare_to_drain(self, driver: "Driver", now: float) -> None:
         self.drained_at = now

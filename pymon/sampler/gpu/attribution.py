@@ -29,6 +29,7 @@ class Device:
         self.gpu_instance: int | None = None
         self.compute_instance: int | None = None
         self.shared: bool | None = None  # Whether other jobs use it too; None until it is read
+        self.lacks: list[str] = []  # What the driver does not offer, other than columns of `gpu`
         self.details: Row = dict.fromkeys(("minor", "pci_bus_id", "memory_total_mib", "gpm"))
 
     @property
@@ -44,7 +45,8 @@ class Device:
     def describe(self) -> Row:
         identity = {"index": self.index, "uuid": self.uuid, "name": self.name}
         parent_uuid = self.parent.uuid if self.parent else None
-        return {**identity, **self.details, "mig_parent_uuid": parent_uuid, "shared": self.shared}
+        more = {"mig_parent_uuid": parent_uuid, "shared": self.shared, "lacks": self.lacks[:]}
+        return identity | self.details | more
 
 
 class Allocation:

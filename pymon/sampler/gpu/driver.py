@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_void_p, cast
+from ctypes import byref, c_ulonglong, c_void_p, cast
 from typing import Any
 
 import pynvml
@@ -116,12 +116,16 @@ class Driver:
             self._marker.calling = CrashMarker.XID_EVENTS
             self._xid_events = events = nvml.optional(pynvml.nvmlEventSetCreate)
             # Only this one type: a type that the GPU lacks would fail the whole registration.
-            xid = pynvml.nvmlEventTypeXidCriticalError
+            xid, watched = pynvml.nvmlEventTypeXidCriticalError, set()
             for device in devices:
                 address = cast(device.board, c_void_p).value
                 if events and address not in self._devices_by_board:
                     with self._calling(device):
-                        nvml.optional(pynvml.nvmlDeviceRegisterEvents, device.board, xid, events)
+                        register = nvml.function("nvmlDeviceRegisterEvents")
+                        if register(device.board, c_ulonglong(xid), events) == pynvml.NVML_SUCCESS:
+                            watched.add(address)
+                if address not in watched:
+                    device.lacks.append("xid_events")
                 self._devices_by_board.setdefault(address, []).append(device)
 
     def _check_usable(self, device: Device) -> bool:

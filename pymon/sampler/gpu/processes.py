@@ -16,6 +16,7 @@ from pymon.sampler.job_processes import JobProcesses
 
 _UNKNOWN_MEMORY = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _FEWEST_RECORDS, _MOST_RECORDS = 128, 1 << 16
+_ANSWERS = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND)  # The second: no samples just now
 _MPS_SERVER = b"nvidia-cuda-mps"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's fixed inode number for it
 _GPU_DEVICE = re.compile(r"/nvidia(\d+|ctl|-uvm)$")
@@ -38,6 +39,8 @@ class GpuProcesses:
         # On Blackwell the first of these can stay empty (Project-HAMi/HAMi-core#218).
         self._sample_calls = [_utilisation_samples, _utilisation_info]
         self.discard_samples()
+        if all(call(device.handle, 0)[0] not in _ANSWERS for call in self._sample_calls):
+            device.lacks.append("process_util_pct")
 
     def discard_samples(self) -> None:
         """Read past the samples so far. Their timestamps may count from boot, so no clock helps."""
@@ -49,7 +52,8 @@ class GpuProcesses:
         if self._has_wrong_records:
             return pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, {}
         code, found = self._list("nvmlDeviceGetComputeRunningProcesses")
-        if found:  # MPS clients come with a server, which is in the first list.
+        # MPS clients come with a server, which is in the first list.
+        if not all(self._is_jobs_own(process.pid) for process in found):
             found += self._list("nvmlDeviceGetMPSComputeRunningProcesses")[1]
         return code, {process.pid: process.usedGpuMemory for process in found}
 
@@ -69,6 +73,10 @@ class GpuProcesses:
             # A pid without a name may be another namespace's number for one of the job's processes.
             if (name := names[pid]) is not None or not self._device.shared
         ]
+
+    def _is_jobs_own(self, pid: int) -> bool:
+        stat = self._job.workers.get(pid)
+        return stat is not None and stat.name != _MPS_SERVER and self._pid_check.pids_agree
 
     def _list(self, name: str) -> tuple[int, list[Any]]:
         get, handle = nvml.function(f"{name}_v3", f"{name}_v2"), self._device.handle
@@ -93,7 +101,7 @@ class GpuProcesses:
         since_us = self._last_seen_us
         readings: dict[int, list[int]] = {}
         for call in self._sample_calls:
-            for sample in call(self._device.handle, since_us):
+            for sample in call(self._device.handle, since_us)[1]:
                 if sample.timeStamp > since_us and sample.smUtil <= 100:
                     readings.setdefault(sample.pid, []).append(sample.smUtil)
                     self._last_seen_us = max(self._last_seen_us, sample.timeStamp)
@@ -116,15 +124,15 @@ def _fetch(record_type: Any, call: Callable[[Any, c_uint], int]) -> tuple[int, l
         room *= 2
 
 
-def _utilisation_samples(handle: Any, since_us: int) -> list[Any]:
+def _utilisation_samples(handle: Any, since_us: int) -> tuple[int, list[Any]]:
     get = nvml.function("nvmlDeviceGetProcessUtilization")
     return _fetch(
         nvml.nvmlProcessUtilizationSample_t,
         lambda array, count: get(handle, array, byref(count), c_ulonglong(since_us)),
-    )[1]
+    )
 
 
-def _utilisation_info(handle: Any, since_us: int) -> list[Any]:
+def _utilisation_info(handle: Any, since_us: int) -> tuple[int, list[Any]]:
     def call(array: Any, count: c_uint) -> int:
         request = nvml.nvmlProcessesUtilizationInfo_v1_t(
             nvml.nvmlProcessesUtilizationInfo_v1, count.value, since_us, addressof(array)
@@ -133,7 +141,7 @@ def _utilisation_info(handle: Any, since_us: int) -> list[Any]:
         count.value = request.processSamplesCount
         return code
 
-    return _fetch(nvml.nvmlProcessUtilizationInfo_v1_t, call)[1]
+    return _fetch(nvml.nvmlProcessUtilizationInfo_v1_t, call)
 
 
 class PidCheck:
@@ -145,18 +153,18 @@ class PidCheck:
 
     def __init__(self) -> None:
         self._proc_is_ours = procfs.own_pid() == os.getpid()
-        self._pids_agree = self._proc_is_ours and _in_host_namespace()
+        self.pids_agree = self._proc_is_ours and _in_host_namespace()
         init = procfs.read_stat(1)
         self._in_job_namespace = init is not None and init.name == b"slurmstepd"
         self._last_answer: tuple[set[int], set[int], bool] = (set(), set(), False)
 
     def can_look_up(self, listed: Iterable[int], workers: Iterable[int]) -> bool:
         """Decide by open files: a process that computes has a GPU's device file open."""
-        if self._pids_agree or not self._proc_is_ours:
-            return self._pids_agree
+        if self.pids_agree or not self._proc_is_ours:
+            return self.pids_agree
         listed, workers = set(listed), set(workers)
         if any(map(_has_gpu_open, listed)):
-            self._pids_agree = True
+            self.pids_agree = True
             return True
         # A job's own namespace holds only its processes, whose open files are all visible.
         if self._in_job_namespace:

@@ -50,6 +50,8 @@ _ECC_EVENTS = {
     "ecc_corrected": (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, "were corrected"),
     "ecc_uncorrected": (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, "could not be corrected"),
 }
+# The power limit and the counts of memory errors seldom change, so most rows reuse them.
+_SLOW_EVERY_ROWS, _SLOW_EVERY_S = 12, 60.0
 _INT64_MASK = (1 << 63) - 1
 
 # On these GPUs the energy counter covers the whole module, CPU included (ml-energy/zeus#172).
@@ -77,6 +79,8 @@ class Reader:
         self._reported_lost: set[str] = set()
         self._counters: dict[str, int | None] = {}  # Cumulative values at the last whole row
         self._row_start = 0.0
+        self._slow: Row = {}
+        self._slow_at, self._rows_since_slow = -math.inf, 0
         self._energy = EnergyCheck(
             device.name, lambda message: log.add("energy_unreliable", message, None, self._key)
         )
@@ -90,6 +94,8 @@ class Reader:
             gpm=self._gpm is not None,
         )
         device.details["memory_total_mib"] = self.skip_to(now).get("memory_total_mib")
+        if not self._working.issuperset(_ECC_EVENTS):
+            device.lacks.append("ecc_events")
 
     def read(self, tick: Tick, list_processes: bool) -> None:
         if tick.now - self._row_start >= SHORTEST_ROW_S:
@@ -139,8 +145,8 @@ class Reader:
         self._read_memory(row)
         self._read_levels(row)
         self._read_temperature(row)
+        self._read_slow_values(row, now, whole)
         self._energy.apply(row, energy_mj, whole)
-        self._report_ecc_errors()
         code, memory_by_pid = self._processes.memory_by_pid()
         if self._check("process_count", code):
             row["process_count"] = len(memory_by_pid)
@@ -156,7 +162,6 @@ class Reader:
             row[column] = round(value / divisor, 1) if divisor and value is not None else value
 
         read("power_w", "nvmlDeviceGetPowerUsage", divisor=1000)
-        read("power_limit_w", "nvmlDeviceGetEnforcedPowerLimit", divisor=1000)
         read("sm_clock_mhz", "nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)
         reasons = c_ulonglong()
         get_reasons = nvml.function(
@@ -164,6 +169,19 @@ class Reader:
         )
         if self._check("throttle_reasons", get_reasons(self._board, byref(reasons))):
             row["throttle_reasons"] = reasons.value & _INT64_MASK
+
+    def _read_slow_values(self, row: Row, now: float, whole: bool) -> None:
+        """Read them now and then, as soon as the clocks' reasons change, and before a job's end."""
+        self._rows_since_slow += 1
+        is_due = self._rows_since_slow >= _SLOW_EVERY_ROWS or now >= self._slow_at + _SLOW_EVERY_S
+        reasons = row.get("throttle_reasons")
+        if is_due or not whole or reasons != self._slow.get("throttle_reasons"):
+            self._slow_at, self._rows_since_slow = now, 0
+            limit_mw = self._get("power_limit_w", c_uint, "nvmlDeviceGetEnforcedPowerLimit")
+            limit_w = None if limit_mw is None else round(limit_mw / 1000, 1)
+            self._slow = {"power_limit_w": limit_w, "throttle_reasons": reasons}
+            self.report_ecc_errors()
+        row["power_limit_w"] = self._slow["power_limit_w"]
 
     def _read_memory(self, row: Row) -> None:
         handle, memory = self._device.handle, nvml.nvmlMemory_v2_t(pynvml.nvmlMemory_v2)
@@ -203,7 +221,7 @@ class Reader:
                 kib_s = self._get("PCIe traffic", c_uint, "nvmlDeviceGetPcieThroughput", counter)
                 row[column] = None if kib_s is None else round(kib_s / 1024, 1)
 
-    def _report_ecc_errors(self) -> None:
+    def report_ecc_errors(self) -> None:
         for kind, (error_type, outcome) in _ECC_EVENTS.items():
             arguments = (error_type, pynvml.NVML_VOLATILE_ECC)
             total = self._get(kind, c_ulonglong, "nvmlDeviceGetTotalEccErrors", *arguments)

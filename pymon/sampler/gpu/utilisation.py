@@ -9,7 +9,7 @@ import time
 from collections import deque
 from ctypes import byref, c_uint, c_ulonglong
 from itertools import pairwise
-from operator import sub
+from operator import mul, sub
 from typing import Any
 
 import pynvml
@@ -126,7 +126,11 @@ class RingMean:
         # In a ring that records idle time, a hole after a busy sample is unknown, not idle.
         idle_s = unknown_s = covered_s = 0.0
         filled_s, before = self._filled_s, previous[1] if previous else 0
-        for gap_us, value in zip(gaps_us, values, strict=True):
+        has_holes = max(gaps_us) > hole_us
+        if not has_holes:
+            self._sum += sum(map(mul, gaps_us, values)) / 1e6
+            covered_s = sum(gaps_us) / 1e6
+        for gap_us, value in zip(gaps_us, values, strict=True) if has_holes else ():
             cover_s = gap_us / 1e6
             if gap_us > hole_us:
                 hole_s, cover_s = max(cover_s - period_s - filled_s, 0), period_s

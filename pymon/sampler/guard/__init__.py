@@ -71,7 +71,7 @@ class GuardSource(Source):
             message = "The guard is off: it is not certain which GPUs are the job's."
             self._sampler.log.add("guard_limited", message)
         # Ctrl-Z, a debugger and `scancel --signal=STOP` suspend a job, but not its sampler.
-        if not has_own_gpus or any(s.stopped for s in self._sampler.processes.workers.values()):
+        if not has_own_gpus or self._sampler.processes.any_stopped:
             self._idleness.reset(tick.now)
         else:
             expected = max(len(node["gpus"]), node["gpus_allocated"] or 0)

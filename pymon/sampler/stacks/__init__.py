@@ -96,7 +96,10 @@ class StackSource(Source):
         self._write(self._gpus.drained_at - _RING_DELAY_S)
         if self._attention.is_needed and now > self._listed_at + _LIST_PROCESSES_EVERY_S:
             self._listed_at = now
-            self._processes.update()
+            self._processes.update_if_affordable()
+
+    def needs_polls(self, now: float) -> bool:
+        return self._attention.is_needed
 
     def wake_at(self) -> float:
         return self._attention.check_at

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from pymon.analysis import writers
 from pymon.analysis.comparison import compare
 from pymon.analysis.summarize import summarize
 from tests.unit.analysis.made_runs import at, busy_gpu, gpu, job, log
@@ -90,3 +91,26 @@ def test_a_finding_is_gone_only_if_it_was_checked_for():
         ("low_sm_activity",),
     )
     assert changed.speedup is None
+
+
+def test_a_long_log_that_is_read_in_parts_gives_each_metric_its_fullest_rank(monkeypatch):
+    logged = [
+        {"time": at(float(step)), "rank": rank, "step": step, "name": name, "value": 10.0 * rank}
+        for step in range(60)
+        for rank, name in ((0, "loss"), (1, "loss"), (2, "loss"), (2, "lr"))
+        if rank or step < 50
+    ]
+    run = job(busy_gpu(), logged={"metrics": pa.Table.from_pylist(logged)})
+    whole = summarize(run).training
+    assert [(each.name, each.count, each.last) for each in whole.metrics] == [
+        ("loss", 60, 10.0),
+        ("lr", 60, 20.0),
+    ]
+
+    def in_parts(table, columns):
+        for node, rows in run.scan(table, columns):
+            yield from ((node, rows[start : start + 7]) for start in range(0, len(rows), 7))
+
+    monkeypatch.setattr(run, "scan_parts", in_parts)
+    monkeypatch.setattr(writers, "_MOST_ROWS_KEPT", 20)
+    assert summarize(run).training == whole and whole.steps == 60

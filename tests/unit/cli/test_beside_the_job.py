@@ -81,7 +81,7 @@ def test_the_installed_launcher_guards_pythons_own_start(pymon, name, is_guarded
     python.parent.mkdir()
     python.write_text("#!/bin/sh\nexec cat /proc/self/status\n")
     python.chmod(0o755)
-    launcher = (ROOT / "etc/launcher.sh").read_text().replace("@PYMON_ENV@", str(pymon.home))
+    launcher = (ROOT / "packaging/launcher.sh").read_text().replace("@PYMON_ENV@", str(pymon.home))
     pymon.line = ("sh", "-c", launcher, "pymon")
 
     def ignored(command):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pandas
 import pytest
 
-from pymon import PymonError, store
+from pymon import PymonError, api, store
 from tests.unit.cli.test_usage import ended
 from tests.unit.store.made_recordings import T0, Made, now_ms, ticks
 
@@ -57,3 +57,36 @@ def test_usage_by_month_in_order_with_the_empty_ones(pymon):
     assert all(
         f"<!-- {text} -->" in drawn for text in (f"{last:%Y-%m}", "100%", "Renewal", "lost: unused")
     )
+
+
+def test_seal_finishes_ended_jobs_and_leaves_running_ones(pymon, array):
+    running = Made(pymon.root, 50).sampled()
+    done = pymon("seal")
+    assert done.stderr == "Sealed 12 of your recordings. Left 1 not known to have ended.\n"
+    assert len(done.stdout.splitlines()) == len(list(pymon.root.glob("*/*/gpu/*.parquet"))) == 12
+    assert list(pymon.root.glob("*/*/journal/*")) == [running.journal]
+
+
+def test_a_large_arrays_summary_is_the_same_on_all_cores_and_cached_until_it_changes(
+    pymon, monkeypatch
+):
+    def add_task(number, util):
+        made = Made(pymon.root, 1000 + number, id=f"1000_{number}", array_job_id=1000)
+        made.sampled(ticks(30, util)).ended(state="COMPLETED", end_ms=T0 + 150_000)
+
+    def summary(*options):
+        return pymon("summary", "1000", "--json", *options)
+
+    monkeypatch.setenv("PYMON_CONFIG", pymon.env["PYMON_CONFIG"])
+    pymon.env.pop("XDG_CACHE_HOME", None)
+    for number in range(100):
+        add_task(number, number % 2 * 90)
+    first = summary().stdout
+    assert json.loads(first) == api.summary(1000, root=pymon.root)
+
+    [entry] = pymon.home.glob(".cache/pymon/arrays/*")
+    entry.write_text(entry.read_text().replace("COMPLETED", "FROM THE CACHE"))
+    again = summary("--check")
+    assert (again.stdout, again.returncode) == (first.replace("COMPLETED", "FROM THE CACHE"), 3)
+    add_task(100, 90)
+    assert len(json.loads(summary().stdout)["tasks"]) == 101

@@ -30,7 +30,7 @@ EXPECTED = Path(__file__).with_name("expected")
 DATA = Path(__file__).parents[2] / "data"
 COMMANDS = (
     "summary plot watch top compare trace usage list path run mark params tee "
-    "export import prune doctor"
+    "export import seal prune doctor"
 )
 
 

@@ -12,7 +12,7 @@ V1_JOB = "/slurm/uid_1000/job_7"
 V1_NAMED_JOB = "/slurm_c1/uid_1000/job_7"  # A build for several slurmd on a host
 SCOPE = "/system.slice/slurmstepd.scope"
 NO_PROCESSES = SimpleNamespace(
-    update=lambda: None, workers={}, any_seen=True, bytes_read=0, bytes_written=0
+    update_if_affordable=lambda: True, workers={}, any_seen=True, bytes_read=0, bytes_written=0
 )
 
 

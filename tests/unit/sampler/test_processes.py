@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from pymon.sampler.job_processes import JobProcesses
+from pymon.recording.launch import Launch
+from pymon.sampler import job_processes
+from pymon.sampler.job_processes import JobProcesses, find_job_processes
 
 NEW_NAMESPACE = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
 
@@ -86,3 +90,40 @@ def test_with_another_namespaces_proc_nobody_is_named_or_counted(sampler, namesp
     sampler.gpus.fault("host-pids", os.getpid())
     assert start_inside(sampler, options=()) == ({os.getpid()}, {""}, False)
     assert sampler.table("host").process_count.isna().all()
+
+
+def test_a_job_of_many_processes_gets_fewer_host_rows_that_cover_all_of_its_time(sampler):
+    script = "for _ in $(seq 300); do sleep 60 & done; echo; gpu-load --cpu-threads 1"
+    options = {"env": sampler.gpus.env, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(["sh", "-c", script], **options) as job:
+        try:
+            job.stdout.readline()
+            sampler.start(root_pid=job.pid).until(lambda: sampler.count("gpu") >= 4 * 20)
+            host, gpu = sampler.stop().table("host"), sampler.table("gpu")
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
+    assert len(host) < len(gpu) / 4 / 2
+    covered_s = (gpu.time.max() - host.time.min()).total_seconds()
+    assert host.duration_s[1:].sum() == pytest.approx(covered_s, abs=0.3)
+    assert set(host.process_count) <= {300, 301} and host.cpu_time_s.sum() > 0.5
+
+
+def test_new_processes_are_found_without_listing_the_nodes(monkeypatch):
+    if not Path("/proc/sys/kernel/ns_last_pid").exists():
+        pytest.skip("this kernel does not tell its newest pid")
+    monkeypatch.setattr(job_processes, "_MOST_PIDS_TRIED", 10**6)
+    threaded = "import threading; threading.Timer(60, print).start(); print(flush=True)"
+    script = f"read _; {sys.executable} -c '{threaded}'; :"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(["sh", "-c", script], **pipes) as job:
+        try:
+            processes = find_job_processes(Launch(root_pid=job.pid), None, 0)
+            monkeypatch.setattr(os, "listdir", None)
+            job.stdin.write(b"\n")
+            job.stdin.flush()
+            job.stdout.readline()
+            processes.update()
+        finally:
+            monkeypatch.undo()
+            os.killpg(job.pid, signal.SIGKILL)
+    assert [stat.parent for stat in processes.workers.values()] == [job.pid]  # Not its thread

@@ -1,0 +1,112 @@
+"""Runs the real sampler for a moment, and says what it could read of this node's GPUs."""
+
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pymon import store
+from pymon.config import load_config
+from pymon.doctor.check import Check, run_as
+from pymon.doctor.exporter import advise_on_exporter, check_exporter
+from pymon.doctor.trials import User, name_of, unprivileged
+from pymon.errors import PymonError
+from pymon.recording import files, layout
+from pymon.run import Run
+from pymon.schema import GPU
+from pymon.store.reading import open_run
+
+_IDENTITY = {"time", "node", "attempt", "gpu_index", "gpu_uuid", "duration_s"}
+_METRICS = [column.name for column in GPU if column.name not in _IDENTITY]
+_ON_A_GPU_NODE = "Run this on a GPU node too: srun --gres=gpu:1 pymon doctor"
+# Rates need two readings, the driver can take seconds to start, and its samples can be 1 s apart.
+_AWAIT_ROWS = (
+    'for _ in $(seq 100); do [ "$(cat "$PYMON_JOB_DIR"/journal/* | grep -c ^host)" -lt 6 ] '
+    "|| break; sleep 0.3; done 2>/dev/null"
+)
+
+
+def check_gpus(user: User, after_faults: bool) -> Iterator[Check]:
+    """`after_faults` says whether the report has listed a fault so far."""
+    user = unprivileged(user)
+    with tempfile.TemporaryDirectory(prefix="pymon-doctor-") as scratch:
+        if user and user.pw_uid != os.getuid():
+            os.chown(scratch, user.pw_uid, user.pw_gid)
+        run = [sys.executable, "-I", "-m", "pymon", "run", "--interval=300ms", f"--dir={scratch}"]
+        # A home of its own, so that the trial is not listed among the user's jobs.
+        command = ["env", f"HOME={scratch}", *run, "--", "sh", "-c", _AWAIT_ROWS]
+        reply = run_as(command, user)
+        try:
+            (recording,) = store.list_jobs(root=scratch)
+            checks = list(_describe(open_run(recording)))
+        except (PymonError, ValueError):
+            fix = f"Run `pymon run -- true` as {name_of(user)}, to see why."
+            fix = f"Fix the faults above first. {fix}" if after_faults else fix
+            checks = [Check("gpus", "fault", f"A trial recorded nothing: {reply.last_error}", fix)]
+    for check in checks:
+        is_own = check.name == "gpus"
+        yield check._replace(detail=f"As {name_of(user)}: {check.detail}") if is_own else check
+
+
+def _describe(run: Run) -> Iterator[Check]:
+    gpus = {gpu.uuid: gpu for node in run.nodes for gpu in node.gpus}
+    events = zip(run.events["kind"].to_pylist(), run.events["message"].to_pylist(), strict=True)
+    notes = dict(events)
+    troubles = {kind: note for kind, note in notes.items() if kind.startswith(("gpu_", "driver_"))}
+    if not gpus:
+        why = troubles.get("driver_unavailable", "No GPU is visible here")
+        yield Check("gpus", "skipped", f"{why.rstrip('.')}.", _ON_A_GPU_NODE)
+        return
+    for message in troubles.values():
+        yield Check("gpus", "fault", message, "Look at the node with nvidia-smi and dmesg.")
+
+    if "mig_without_slices" in notes:
+        detail = "MIG is on but no slice is visible, so CUDA cannot use the GPU."
+        fix = "Create slices (nvidia-smi mig -cgi PROFILE -C), or turn MIG off (nvidia-smi -mig 0)."
+        yield Check("gpus", "warning", detail, fix)
+    if "energy_unreliable" in notes:
+        yield Check("gpus", "ok", f"{notes['energy_unreliable']}.")
+
+    lacking = _lacking(run)
+    alike = Counter((gpu.name, lacking[uuid]) for uuid, gpu in gpus.items())
+    for (model, names), count in alike.items():
+        yield _describe_model(f"{count} x {model or 'GPU'}", names)
+    yield from check_exporter(
+        gpu for uuid, gpu in gpus.items() if not gpu.gpm or "sm_active_pct" in lacking[uuid]
+    )
+
+
+def _lacking(run: Run) -> dict[str | None, tuple[str, ...]]:
+    """List by UUID the columns that a GPU's later rows lack, and what else its driver refuses."""
+    assert run.path
+    rows = run.gpu.select(["gpu_uuid", *_METRICS]).to_pylist()
+    found = {}
+    for stream in layout.described_streams(run.path):
+        for gpu in files.read_json_or_empty(stream.node_file).get("gpus", ()):
+            own = [row for row in rows if row["gpu_uuid"] == gpu["uuid"]]
+            missing = [name for name in _METRICS if not _is_given(name, own)]
+            found[gpu["uuid"]] = (*missing, *gpu.get("lacks", ()))
+    return found
+
+
+def _is_given(name: str, rows: list[dict[str, Any]]) -> bool:
+    if name == "util_readings":  # With none, utilisation is only a reading of one moment.
+        return any(row[name] for row in rows)
+    return any(row[name] is not None for row in rows[len(rows) // 2 :])
+
+
+def _describe_model(which: str, lacking: tuple[str, ...]) -> Check:
+    if not lacking:
+        return Check("gpus", "ok", f"{which}: every metric.")
+    present = ", ".join(name for name in _METRICS if name not in lacking) or "nothing"
+    detail = f"{which} gives {present}. It does not give {', '.join(lacking)}."
+    fix = None
+    if "sm_active_pct" in lacking:
+        fix = "SM activity needs a Hopper or newer GPU, and a driver that allows GPM to all users."
+        if not load_config().gpm:
+            fix = "For SM activity on Hopper and newer, take gpm = false out of config.toml."
+        fix += f" {advise_on_exporter()}"
+    blind = {"util_pct", "sm_active_pct"} <= set(lacking)
+    return Check("gpus", "warning" if blind else "ok", detail, fix)
