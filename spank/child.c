@@ -153,7 +153,7 @@ static bool is_alive(const struct child *child)
 	return start_time_of(child->pid) == child->start_time;
 }
 
-static long long now_ms(void)
+long long child_clock_ms(void)
 {
 	struct timespec now;
 
@@ -163,9 +163,12 @@ static long long now_ms(void)
 
 static bool leaves_within(const struct child *child, int ms)
 {
-	for (long long began = now_ms(); is_alive(child); poll(NULL, 0, now_ms() - began < 50 ? 1 : 10))
-		if (now_ms() - began >= ms)
+	for (long long began = child_clock_ms(); is_alive(child);) {
+		long long waited_ms = child_clock_ms() - began;
+		if (waited_ms >= ms)
 			return false;
+		poll(NULL, 0, waited_ms < 50 ? 1 : 10);
+	}
 	return true;
 }
 
@@ -199,11 +202,11 @@ static long long waited_for_cpu_ms(pid_t pid)
 
 bool child_finish_fairly(const struct child *child, int grace_ms, int longest_ms)
 {
-	long long began = now_ms(), left_ms = grace_ms;
+	long long began = child_clock_ms(), left_ms = grace_ms < longest_ms ? grace_ms : longest_ms;
 
 	while (left_ms > 0 && !leaves_within(child, (int)left_ms)) {
 		long long allowed_ms = grace_ms + waited_for_cpu_ms(child->pid);
-		left_ms = (allowed_ms < longest_ms ? allowed_ms : longest_ms) - (now_ms() - began);
+		left_ms = (allowed_ms < longest_ms ? allowed_ms : longest_ms) - (child_clock_ms() - began);
 	}
 	return child_finish(child, 0);
 }

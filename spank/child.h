@@ -21,6 +21,8 @@ struct launch {
 	void *context;
 };
 
+long long child_clock_ms(void);
+
 /* Call it before the task hooks: with contain_spank they see the job's /proc, where pids differ. */
 bool child_open_proc(void);
 

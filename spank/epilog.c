@@ -10,6 +10,7 @@
 #include "log.h"
 #include "notices.h"
 #include "record.h"
+#include "site.h"
 
 /*
  * The node is held meanwhile, and what is not sealed is left to the first reader. Time in which
@@ -17,6 +18,7 @@
  */
 #define SEAL_DEADLINE_MS 4000
 #define LONGEST_SEALING_MS 30000
+#define MARGIN_MS 2000 /* Before Slurm's own limit */
 
 static void log_last_line(int output, const char *job_id, const char *work)
 {
@@ -45,8 +47,10 @@ static const struct chore reporting = {REPORT_MODULE, REPORT_DEADLINE_MS, REPORT
 				       "did not get its report in time"};
 
 static void run(const struct chore *chore, const struct settings *settings, const struct user *user,
-		struct environment *environment)
+		struct environment *environment, long long end_by_ms)
 {
+	long long left_ms = end_by_ms - child_clock_ms();
+	int longest_ms = left_ms < chore->longest_ms ? (int)left_ms : chore->longest_ms;
 	char *argv[] = {(char *)settings->python, "-I", "-m", chore->module, NULL};
 	const char *job_id = environment_get(environment, "PYMON_JOB_ID");
 	char failure[NOTICE_SIZE];
@@ -65,7 +69,7 @@ static void run(const struct chore *chore, const struct settings *settings, cons
 	};
 	if (!child_start(&launch, &child))
 		log_for_admin("job %s: cannot start %s: %m", job_id, chore->work);
-	else if (!child_finish_fairly(&child, chore->deadline_ms, chore->longest_ms))
+	else if (!child_finish_fairly(&child, chore->deadline_ms, longest_ms))
 		log_for_admin("job %s %s", job_id, chore->if_late);
 	log_last_line(output[0], job_id, chore->work);
 	close(output[0]);
@@ -75,6 +79,7 @@ static void run(const struct chore *chore, const struct settings *settings, cons
 void epilog_run(spank_t spank, const struct settings *settings)
 {
 	static struct environment environment;
+	long long end_by_ms = child_clock_ms() + site_epilog_limit_ms() - MARGIN_MS;
 	struct user user = {0};
 	int record = record_open(spank, settings);
 
@@ -86,8 +91,8 @@ void epilog_run(spank_t spank, const struct settings *settings)
 	close(record);
 	record_remove(spank, settings);
 	if (sampled)
-		run(&sealing, settings, &user, &environment);
+		run(&sealing, settings, &user, &environment, end_by_ms);
 	if (sampled && environment_get(&environment, REPORT_FILE_VARIABLE))
-		run(&reporting, settings, &user, &environment);
+		run(&reporting, settings, &user, &environment, end_by_ms);
 	free(user.groups);
 }

@@ -36,6 +36,19 @@ bool site_runs_prolog_at_allocation(void)
 	return conf()->prolog_flags & (PROLOG_FLAG_ALLOC | PROLOG_FLAG_CONTAIN);
 }
 
+int site_epilog_limit_ms(void)
+{
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(25, 5, 0)
+	int seconds = conf()->epilog_timeout;
+#else
+	int seconds = conf()->prolog_epilog_timeout;
+#endif
+
+	if (site_skips_epilog())
+		seconds = conf()->unkillable_timeout;
+	return 1000 * (seconds ? seconds : NO_VAL16);
+}
+
 bool site_schedules_gpus(void)
 {
 	return mentions(conf()->gres_plugins, "gpu");

@@ -214,6 +214,8 @@ def _inspect(
                 return found._replace(problem="elsewhere")
             if not (target := layout.read_pointer(entry.name, dir_fd=parent)):
                 return found._replace(problem="unreadable")
+            if unsealed and not os.path.lexists(target):
+                return None  # It was deleted, so it does not run.
             found = found._replace(path=str(target))
         with ExitStack() as stack:
             if stat.S_ISDIR(status.st_mode):

@@ -235,7 +235,7 @@ static int watch(struct sampler *sampler, int signals, char *reason, size_t size
 					   {.fd = stop_fd, .events = POLLIN}};
 		/* A healthy sampler's next line ends this wait. Only a late one is checked on often. */
 		long before = now_ms(), left_ms = sampler->patience_ms - sampler->silent_ms;
-		int wait_ms = left_ms > LONGEST_POLL_MS + 2 * WATCH_POLL_MS ? LONGEST_POLL_MS : WATCH_POLL_MS;
+		int wait_ms = left_ms > 2 * LONGEST_POLL_MS ? LONGEST_POLL_MS : WATCH_POLL_MS;
 		poll(sources, sizeof sources / sizeof *sources, wait_ms);
 		/* A longer wait means that the job was suspended, and the sampler with it. */
 		long waited = now_ms() - before;

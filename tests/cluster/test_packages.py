@@ -26,7 +26,7 @@ def root(cluster):
     cluster.cancel_all()
     cluster.testbed("configure")
     for node in NODES:
-        run("dpkg --remove slurm-pymon", node)
+        run("dpkg --remove slurm-pymon; rm -rf /run/pymon", node)
     run(f"rm -rf {OLD} {DEBS} /tmp/old /tmp/new")
 
 
@@ -82,4 +82,5 @@ def test_the_debs_life(cluster, root):
     assert cluster.run("srun --gres=gpu:1 echo ran").stdout == "ran\n"
     left = "ls -d /usr/lib/pymon /usr/libexec/pymon /usr/share/pymon /etc/pymon/config.toml; true"
     assert set(on_every_node(left)) == {"/etc/pymon/config.toml\n"}
-    assert leftovers(cluster) == []
+    # No plugin was left to remove that job's records, which go with /run at the next boot.
+    assert leftovers(cluster) == [f"{node}.{outliving}" for node in COMPUTE_NODES]

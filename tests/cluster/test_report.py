@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.recordings import AWAIT_SAMPLER, FAST, leftovers
+from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers
 
 REPORT = "--gpu-monitor-report"
 PLUGIN = "optional /usr/local/lib/slurm/gpu_monitor.so"
@@ -121,11 +121,15 @@ def test_a_sites_default_can_be_refused_and_reaches_the_mail(cluster):
 def test_a_report_that_hangs_gives_up_and_leaves_the_job_as_it_was(cluster):
     # Opening a FIFO waits, as a file on a server that is down does.
     fifo = "mkfifo $(pymon path)/events/c9.0.1.parquet"
-    job = cluster.submit(f"{AWAIT_SAMPLER}\nmkdir -p $(pymon path)/events; {fifo}", REPORT)
+    script = f"{AWAIT_SAMPLER}\nmkdir -p $(pymon path)/events; {fifo}"
+    job = cluster.submit(script, REPORT)
     assert cluster.state(job) == "COMPLETED"
     assert f"was not ready within 13 s. See: pymon summary {job}" in cluster.output(job)
-    assert leftovers(cluster) == []
-    cluster.run(f"rm -r .local/share/pymon/testbed/{job}")
+    with cluster.configured(slurm={"PrologEpilogTimeout": "6"}):
+        hurried = cluster.submit(script, REPORT)
+        assert cluster.state(hurried) == "COMPLETED"
+        assert leftovers(cluster) == []
+    cluster.run(f"rm -r {ROOT}/{job} {ROOT}/{hurried}")
 
 
 @pytest.mark.extended

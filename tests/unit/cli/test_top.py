@@ -157,7 +157,9 @@ def test_only_running_jobs_are_listed_and_the_most_wasteful_is_first(pymon):
     Running(pymon.root, 4).node()
     for path in Running(pymon.root, 5).node(RESTING).path.rglob("*"):
         os.utime(path, (0, 1000))
-    assert [job["job"] for job in json.loads(pymon("top", "--json").stdout)["jobs"]] == ["2", "1"]
+    (pymon.root / "alpha/6.path").write_text(str(pymon.home / "deleted"))
+    listed = json.loads(pymon("top", "--json").stdout)
+    assert [job["job"] for job in listed["jobs"]] == ["2", "1"] and not listed["skipped"]
     only_these = ("--dir", pymon.root)  # Otherwise this machine's real homes are read too.
     screen = pymon("top", "--node", "c2", *only_these).stdout
     assert "1 job on c2, with 2 GPUs" in screen and r"\x1b[31m[bold]" in screen
