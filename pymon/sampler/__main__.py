@@ -1,6 +1,7 @@
 """Runs the sampler: `python -I -m pymon.sampler`. docs/architecture.md has the keeper protocol."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -40,10 +41,13 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
 
     # These imports take most of the start-up time, so the name and the signals come first.
+    gc.disable()  # Modules make many objects, and no garbage.
     from pymon.recording.launch import Launch
     from pymon.sampler.loop import Loop
     from pymon.sampler.source import SourceHungError
 
+    gc.freeze()
+    gc.enable()
     launch = Launch.from_environ()
     if not launch.job_id and not launch.run_directory:
         sys.exit("pymon's sampler is started by Slurm's gpu_monitor plugin. Try `pymon run`.")

@@ -4,6 +4,7 @@ It has a few seconds and may be killed at any point, so it does what matters mos
 step leaves a recording that can be read. Its last line on stderr goes to slurmd's log.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -100,6 +101,7 @@ def _log(text: str) -> None:
 
 def main() -> int:
     limits.bound_libraries()
+    gc.disable()  # It lives for seconds, and would spend a tenth of them collecting nothing.
     # Slurm's last SIGTERM is meant for the job. The plugin ends the sealer with SIGKILL.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:

@@ -88,7 +88,7 @@ static bool hold_lock(void)
 {
 	struct pollfd sources[] = {{.fd = KEEPER_LOCK_FD, .events = POLLIN}, {.fd = stop_fd, .events = POLLIN}};
 
-	poll(sources, 2, WATCH_POLL_MS);
+	poll(sources, 2, quit_requested ? 0 : WATCH_POLL_MS);
 	take_requests();
 	return !told_to_stop();
 }
