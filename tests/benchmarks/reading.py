@@ -34,6 +34,11 @@ for job in pathlib.Path(sys.argv[1]).iterdir():
     for table in ("gpu", "host"):
         pandas.read_parquet(job / table).mean(numeric_only=True)
 """
+PANDAS_ARRAY_AT_ONCE = """
+import glob, pandas, sys
+for table in ("gpu", "host"):
+    pandas.read_parquet(glob.glob(f"{sys.argv[1]}/*/{table}/*.parquet")).mean(numeric_only=True)
+"""
 PANDAS_LOG = """
 import pandas, sys
 rows = pandas.read_csv(sys.argv[1], skipinitialspace=True)
@@ -157,15 +162,16 @@ def array_summary(bench):
     count, first = 5000 * bench.scale, recording(bench.scratch / "root", 1, 1, 3600)
     copy_as_array(first, count)
     summary = (*PYMON, "summary", "1000", "--dir", first.parents[1])
-    theirs = bench.cost(sys.executable, "-c", PANDAS_ARRAY, first.parent)
-    cold, warm = bench.cost(*summary), bench.cost(*summary)
-    what = f"Summary of {count:,} tasks"
-    report(what, cold.seconds, theirs.seconds, "s", "pandas", 1)
-    report(f"{what}, again", warm.seconds, theirs.seconds, "s", "pandas", 0.1)
-    print(
-        f"    CPU: pymon {cold.cpu_s:.3g} s, again {warm.cpu_s:.3g} s; pandas {theirs.cpu_s:.3g} s"
-    )
-    print(f"    pymon {cold.mib:.0f} MiB; pandas {theirs.mib:.0f} MiB")
+    peers = {"pandas, task by task": PANDAS_ARRAY, "pandas, all at once": PANDAS_ARRAY_AT_ONCE}
+    theirs = {name: bench.cost(sys.executable, "-c", peers[name], first.parent) for name in peers}
+    ours = {"at first": bench.cost(*summary), "again": bench.cost(*summary)}
+    for (when, cost), target in zip(ours.items(), (1, 0.1), strict=True):
+        for name, peer in theirs.items():
+            report(
+                f"Summary of {count:,} tasks {when}", cost.seconds, peer.seconds, "s", name, target
+            )
+    for name, cost in (ours | theirs).items():
+        print(f"    {name}: {cost.cpu_s:.3g} s of CPU, {cost.mib:.0f} MiB")
 
 
 def many_metrics(bench):
@@ -220,7 +226,7 @@ def sweep(bench):
     )
     ours, theirs = bench.side_by_side(*commands, rounds=1)
     what = f"Comparing {count:,} tasks"
-    report(f"{what}, time", ours.seconds, theirs.seconds, "s", "their summary", 1.5)
+    report(f"{what}, CPU time", ours.cpu_s, theirs.cpu_s, "s", "their summary", 1.5)
     report(f"{what}, memory", ours.mib, theirs.mib, "MiB", "their summary", 1.5)
 
 

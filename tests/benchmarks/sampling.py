@@ -9,8 +9,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pymon import procfs
+from pymon.config import host_name
 from tests import simulator
 from tests.benchmarks.measuring import report
+from tests.unit.store.made_recordings import write_json
 
 INTERVAL_S, SETTLING_S, MEASURING_S = 5, 15, 60
 LOOP = """
@@ -80,6 +82,9 @@ class Node:
         variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7", "IDLE": "15m"}
         env = {f"PYMON_{name}": str(it) for name, it in variables.items()}
         line = 'exec "$0" "$1" 1<>"$HOME/lock" 2>/dev/null'
+        # Otherwise the sampler would keep asking a Slurm that is not there.
+        directory = self._bench.scratch / f".local/share/pymon/local/{interval_ms}"
+        write_json(directory / "job.0.json", nodes=[host_name()], partition="main")
         os.mkfifo(self._bench.scratch / "lock")
         keeper = self._bench.build / "pymon-keeper"
         keepers = []

@@ -250,7 +250,7 @@ class Reader:
 
     def _check(self, metric: str, code: int) -> bool:
         """Return whether a call succeeded, and log a metric that used to work and now does not."""
-        if code == pynvml.NVML_SUCCESS:
+        if not code:
             self._working.add(metric)
             return True
         if code == pynvml.NVML_ERROR_GPU_IS_LOST:

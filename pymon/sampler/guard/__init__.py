@@ -96,7 +96,7 @@ class _GuardThread:
     def run(self) -> None:
         storage = self._sampler.storage
         while not storage.directory or not (job := self._job(storage.directory)).get("nodes"):
-            time.sleep(_POLL_EVERY_S)
+            time.sleep(min(max(self._now() / 2, _POLL_EVERY_S), self._rule.seconds))
         if self._launch.idle is None and job["partition"] in self._site.idle_exempt_partitions:
             return
         self._questions = Questions(storage.directory, self._launch.attempt)
