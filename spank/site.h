@@ -2,7 +2,7 @@
 
 #include <stdbool.h>
 
-/* What slurm.conf says, as this slurmstepd has it in memory. No file is read. */
+/* What slurm.conf says, as this slurmstepd has it in memory. Only the epilog's limit may take the file. */
 
 /* NULL if it is not known. */
 const char *site_cluster_name(void);

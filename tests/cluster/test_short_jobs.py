@@ -22,7 +22,7 @@ def test_with_record_after_only_jobs_that_last_or_ask_are_recorded(cluster):
     assert "record_after" in cluster.run(f"pymon summary {brief}", check=False).stderr
     assert all(summary(cluster, job)["gpus"][0]["samples"] for job in (asking, step_asks))
     hours = summary(cluster, lasting)["gpu_hours"]
-    assert 4 < 3600 * hours["unobserved"] < 9 and hours["working"] > 0
+    assert 3600 * hours["unobserved"] > 4 and 0 < 3600 * hours["working"] < 6
     assert list(table(cluster, lasting, "marks").text) == ["early"]
     assert leftovers(cluster) == []
 
