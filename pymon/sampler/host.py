@@ -36,6 +36,7 @@ class HostSource(Source):
     ) -> None:
         self._processes, self._log = processes, log
         self._ram_moved_at, self._ram_then = -math.inf, 0
+        self._is_behind = False
         # `pymon run` records one command, and the job's cgroup may hold others.
         self._cgroup = cgroup = None if launch.root_pid else job_cgroup
         self._cpu_cgroup = cgroup if cgroup and cgroup.cpu_s() is not None else None
@@ -73,6 +74,9 @@ class HostSource(Source):
     def needs_polls(self, now: float) -> bool:
         return now < self._ram_moved_at + _RESTLESS_S
 
+    def is_behind(self) -> bool:
+        return self._is_behind
+
     def _update_ram(self, now: float) -> None:
         self._ram.update()
         used, before = self._ram.used or 0, self._ram_then or self._ram.used or 0
@@ -82,9 +86,10 @@ class HostSource(Source):
 
     def read(self, tick: Tick) -> None:
         """Add a row. A job of very many processes gets fewer, each of which covers more time."""
+        self._is_behind = tick.whole and not self._processes.update_for_tick()
         if not tick.whole:
             self._processes.update()
-        elif not self._processes.update_for_tick():
+        elif self._is_behind:
             self.poll(tick.now)
             return
         self._report_oom_kills()

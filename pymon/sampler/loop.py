@@ -291,6 +291,8 @@ class Loop:
         deadline = self._clock.now() + _STOP_TIMEOUT_S
         with contextlib.suppress(SourceHungError):  # The job is over, so a restart would not help.
             self._recorder.is_starting(_LAST_WAIT_FOR_SOURCES_S)
+        if any(self._recorder.sources.call(lambda source: source.is_behind())):
+            time.sleep(_SHORTEST_PARTIAL_ROW_S)
         now = self._clock.now()
         if now >= self._whole_at + _SHORTEST_PARTIAL_ROW_S:
             self._record(Tick(now, whole=False))

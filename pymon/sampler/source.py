@@ -44,6 +44,10 @@ class Source(Protocol):
         """Say whether it needs polls even where ticks are only a few seconds apart."""
         return False
 
+    def is_behind(self) -> bool:
+        """Say whether it left the last whole tick out, so that only a later row covers that."""
+        return False
+
     def wake_at(self) -> float:
         """Return when `wake` should be called, if this source cannot wait for the next poll."""
         return math.inf

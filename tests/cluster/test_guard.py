@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.recordings import leftovers, summary, summary_text, table
 
+pytestmark = pytest.mark.extended
 CANCEL = "--gpu-monitor-idle=1m,cancel"
 TWO_NODES = ("--nodes=2", "--gres=gpu:1")
 HANG = """
@@ -54,7 +55,6 @@ def test_only_a_job_that_does_nothing_anywhere_is_ended(cluster):
     assert leftovers(cluster) == []
 
 
-@pytest.mark.extended
 def test_a_sites_default_its_exemptions_its_command_and_a_suspended_job(cluster):
     tell = '#!/bin/sh\necho "$(id -un) $PYMON_IDLE_JOB $PYMON_IDLE_JOB_NAME: $(cat)" >>~/told\n'
     cluster.write("tell", tell)
@@ -81,7 +81,6 @@ def test_a_sites_default_its_exemptions_its_command_and_a_suspended_job(cluster)
         assert cluster.state(suspended) == "CANCELLED"
 
 
-@pytest.mark.extended
 def test_with_a_spool_only_a_job_of_one_node_is_ended_and_srun_shows_why(cluster):
     with cluster.configured(config='spool_dir = "/var/tmp/pymon"'):
         job = cluster.submit("sleep 600", CANCEL, *TWO_NODES)
