@@ -13,7 +13,7 @@ import pytest
 import pymon
 from pymon import dcgm
 from pymon.config import load_config
-from pymon.doctor import gpus as doctor_gpus as doctor
+from pymon.doctor import gpus as doctor
 from pymon.sampler import exporter as source
 from pymon.sampler.source import Tick
 

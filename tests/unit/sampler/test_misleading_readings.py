@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import pymon
-from pymon.doctor import gpus as doctor_gpus as doctor
+from pymon.doctor import gpus as doctor
 from pymon.sampler.gpu.reader import EnergyCheck
 
 
