@@ -79,7 +79,7 @@ static void run(const struct chore *chore, const struct settings *settings, cons
 void epilog_run(spank_t spank, const struct settings *settings)
 {
 	static struct environment environment;
-	long long end_by_ms = child_clock_ms() + site_epilog_limit_ms() - MARGIN_MS;
+	long long began_ms = child_clock_ms();
 	struct user user = {0};
 	int record = record_open(spank, settings);
 
@@ -90,9 +90,12 @@ void epilog_run(spank_t spank, const struct settings *settings)
 		       !job_is_too_young(&environment);
 	close(record);
 	record_remove(spank, settings);
-	if (sampled)
+	if (sampled) {
+		/* This may read slurm.conf, which a job that was not recorded must not wait for. */
+		long long end_by_ms = began_ms + site_epilog_limit_ms() - MARGIN_MS;
 		run(&sealing, settings, &user, &environment, end_by_ms);
-	if (sampled && environment_get(&environment, REPORT_FILE_VARIABLE))
-		run(&reporting, settings, &user, &environment, end_by_ms);
+		if (environment_get(&environment, REPORT_FILE_VARIABLE))
+			run(&reporting, settings, &user, &environment, end_by_ms);
+	}
 	free(user.groups);
 }
