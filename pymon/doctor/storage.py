@@ -10,7 +10,7 @@ from pymon.analysis.rules import Rules
 from pymon.config import USER_FILE, Config, expand, load_config, site_file, user_name
 from pymon.doctor.check import Check
 from pymon.recording import mounts
-from pymon.recording.destination import group_id, reading_group
+from pymon.recording.access import group_id, reading_group
 
 
 def _check_directory(name: str, directory: str, fix: str) -> Check:

@@ -2,19 +2,16 @@
 
 import contextlib
 import errno
-import grp
 import os
-import stat
 from pathlib import Path
 from typing import Any
 
 from pymon.config import USER_FILE, Config, expand, load_config
-from pymon.recording import files, layout, mounts
+from pymon.recording import access, files, layout, mounts
 from pymon.recording.launch import Launch
 
 SPOOL_KEEPS_DAYS = 30
 
-_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 # Well beyond what OverTimeLimit, a suspension or a raised limit adds to most jobs
 _LONGEST_OVERRUN_MS = 30 * 86_400_000
 
@@ -49,23 +46,23 @@ def prepare_directory(job: Launch, config: Config) -> Path:
     if directory is None:
         return prepare_final_directory(job, config)
     users_spool = directory.parent.parent
-    _make_directories(users_spool, None)
-    _require_own(users_spool)
-    _make_job_directory(directory, job, reading_group(config))
+    access.make_directories(users_spool, Config())
+    access.require_own(users_spool)
+    _make_job_directory(directory, job, config)
     return directory
 
 
 def prepare_final_directory(job: Launch, config: Config) -> Path:
     """Make `final_directory`, so that the job's id finds it, and return it. Raises OSError."""
-    directory, group = final_directory(job, config), reading_group(config)
+    directory = final_directory(job, config)
     mounts.locate(directory)
     if job.run_directory:
-        _make_directories(directory, group)
+        access.make_directories(directory, config)
         return directory
-    _make_job_directory(directory, job, group)
+    _make_job_directory(directory, job, config)
     # A full or read-only home is a reason to store elsewhere, and must not prevent that.
     with contextlib.suppress(OSError):
-        _write_pointer(directory, job, config.root, group)
+        _write_pointer(directory, job, config)
     return directory
 
 
@@ -91,67 +88,16 @@ def undelivered_message(job: Launch, directory: Path, cause: str) -> str:
     )
 
 
-def group_id(name: str) -> int | None:
-    """Look up a group by name or number."""
-    try:
-        return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
-    except KeyError:
-        return None
-
-
-def reading_group(config: Config) -> int | None:
-    """Return the group that may read recordings, if there is one and the caller belongs to it."""
-    group = group_id(config.group) if config.group else None
-    return group if os.geteuid() == 0 or group in (os.getegid(), *os.getgroups()) else None
-
-
-def make_cluster_directory(path: Path, group: int | None) -> bool:
-    """Make it as open as its root, to let other users in. Return whether they write there."""
-    _make_directories(path.parent, group)
-    root = path.parent.stat()
-    if not root.st_mode & _OTHERS_WRITE:
-        _make_directories(path, group)
-        return False
-    with contextlib.suppress(FileExistsError):
-        path.mkdir(0o700)
-        with contextlib.suppress(OSError):
-            if not root.st_mode & stat.S_IWOTH:
-                os.chown(path, -1, root.st_gid)
-            path.chmod(stat.S_IMODE(root.st_mode) | stat.S_ISVTX)
-    return True
-
-
-def _make_job_directory(directory: Path, job: Launch, group: int | None) -> None:
-    shared = make_cluster_directory(directory.parent, group)
+def _make_job_directory(directory: Path, job: Launch, config: Config) -> None:
+    shared = access.make_cluster_directory(directory.parent, config)
     _move_earlier_job_aside(directory, job)
-    _make_directories(directory, group)
+    access.make_directories(directory, config)
     if shared:
-        _require_own(directory)
+        access.require_own(directory)
 
 
-def _make_directories(path: Path, group: int | None) -> None:
-    """Make a directory and its parents. Those that exist keep their permissions."""
-    if os.path.isdir(path):
-        return
-    _make_directories(path.parent, group)
-    try:
-        path.mkdir(0o700)
-    except FileExistsError:
-        if not os.path.isdir(path):
-            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path)) from None
-    else:
-        if group is not None:
-            files.set_access(path, 0o2750, group)
-
-
-def _require_own(path: Path) -> None:
-    """Refuse a directory or link that another user has left under our name."""
-    status = path.lstat()
-    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
-        raise PermissionError(errno.EACCES, "It is a link, or another user's", str(path))
-
-
-def _write_pointer(directory: Path, job: Launch, root: str, group: int | None) -> None:
+def _write_pointer(directory: Path, job: Launch, config: Config) -> None:
+    root = config.root
     usual = layout.job_directory(root, job.cluster, job.job_id)
     pointer = layout.pointer_file(root, job.cluster, job.job_id)
     mounts.locate(usual)
@@ -159,7 +105,7 @@ def _write_pointer(directory: Path, job: Launch, root: str, group: int | None) -
         if job.attempt == 0:
             pointer.unlink()  # An earlier job of this id may have left one.
         return
-    make_cluster_directory(usual.parent, group)
+    access.make_cluster_directory(usual.parent, config)
     _move_earlier_job_aside(usual, job)
     files.write_atomically(pointer, os.fsencode(os.path.realpath(directory)))
 

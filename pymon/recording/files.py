@@ -6,13 +6,12 @@ import fcntl
 import io
 import json
 import os
-import stat
 from pathlib import Path
 from typing import Any, cast
 
 from pymon.errors import PymonError
 from pymon.limits import raise_if_transient
-from pymon.recording import layout, mounts
+from pymon.recording import access, layout, mounts
 from pymon.schema import FORMAT_VERSION
 
 _LARGEST_JSON = 4 << 20
@@ -47,12 +46,9 @@ class Output(io.RawIOBase):
         self.on_nfs = mounts.locate(path).is_nfs
         self._position = 0 if create else path.stat().st_size
         if create:
-            parent = path.parent.stat()
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            self._descriptor = access.create_file(path)
             if self.on_nfs:
                 self._close_descriptor()
-            if parent.st_mode & stat.S_IRGRP:
-                set_access(path, 0o640, parent.st_gid)
         elif not self.on_nfs:
             self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
 
@@ -139,21 +135,6 @@ def sync_directory(directory: Path) -> None:
     os.close(descriptor)
 
 
-def make_subdirectory(path: Path) -> None:
-    parent = path.parent.stat()
-    with contextlib.suppress(FileExistsError):
-        path.mkdir(0o700)
-        if parent.st_mode & stat.S_IRGRP:
-            set_access(path, 0o2750, parent.st_gid)
-
-
-def set_access(path: Path, mode: int, group: int) -> None:
-    """Open a file to a group. It stays private if the user or the file system cannot do that."""
-    with contextlib.suppress(OSError):
-        os.chown(path, -1, group)
-        os.chmod(path, mode)
-
-
 def is_own(path: Path) -> bool:
     """Tell whether the caller owns it. Only a recording's owner writes to it, not even root."""
     try:
@@ -180,7 +161,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_end_marker(directory: Path, node: str, attempt: int, content: dict[str, Any]) -> None:
-    make_subdirectory(directory / layout.ENDED)
+    access.make_subdirectory(directory / layout.ENDED)
     write_json(layout.end_marker(directory, node, attempt), content)
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pymon.recording import files, layout
+from pymon.recording import access, files, layout
 from pymon.schema import FORMAT_VERSION, SAMPLED_TABLES, TABLES
 
 Row = dict[str, Any]
@@ -98,7 +98,7 @@ class Journal:
     def write(self, sync: bool) -> None:
         """Write what was added. Raises OSError, and FileNotFoundError if the file is gone."""
         if self._output is None:
-            files.make_subdirectory(self._path.parent)
+            access.make_subdirectory(self._path.parent)
             self._output = files.Output(self._path)
         output = self._output
         try:
@@ -128,7 +128,7 @@ class SharedJournal:
         path = layout.Stream(
             directory, layout.safe_name(node), attempt, layout.SHARED_STREAM
         ).journal
-        files.make_subdirectory(path.parent)
+        access.make_subdirectory(path.parent)
         with contextlib.suppress(FileExistsError):
             files.Output(path).close()
         self._output = files.Output(path, create=False)

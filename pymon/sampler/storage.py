@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 
 from pymon.config import Config
-from pymon.recording import destination, files, journal, layout, mounts
+from pymon.recording import access, destination, files, journal, layout, mounts
 from pymon.recording.journal import EventLog, Journal, Row, escape, lines
 from pymon.recording.launch import Launch
 from pymon.sampler import keeper_link
@@ -182,7 +182,7 @@ class Storage:
 
     def _write_node_file(self, node: Row) -> None:
         if node != self._node_written:
-            files.make_subdirectory(self._stream.node_file.parent)
+            access.make_subdirectory(self._stream.node_file.parent)
             content = {**node, "start_ms": self._start_ms}
             files.write_json(self._stream.node_file, content)
             self._node_written = node
@@ -239,10 +239,9 @@ class Storage:
 
     def _report_settings(self) -> None:
         problems = list(self._config.problems)
-        if self._config.group and destination.reading_group(self._config) is None:
-            problems.append(
-                f"The recording stays private: its owner is not in group {self._config.group!r}."
-            )
+        directory = destination.final_directory(self._launch, self._config)
+        if reason := access.why_staff_cannot_read(directory, self._config):
+            problems.append(reason)
         for problem in problems:
             self._log.add("config_ignored", problem)
             keeper_link.send("warning", problem)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pymon.arrays import arrow_schema
 from pymon.errors import PymonError, UsageError
-from pymon.recording import files, layout
+from pymon.recording import access, files, layout
 from pymon.recording.journal import Row
 from pymon.store.description import Recording
 from pymon.store.parquet import Writer, read_sealed
@@ -64,7 +64,7 @@ def _extend(path: Path, table: str, node: str, rows: list[Row]) -> None:
                 writer.add(part)
             writer.finish(node, 0)
             files.sync(file)
-        files.make_subdirectory(path.parent)
+        access.make_subdirectory(path.parent)
         draft.replace(path)
         files.sync_directory(path.parent)
     finally:

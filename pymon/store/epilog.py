@@ -16,7 +16,7 @@ from pathlib import Path
 from pymon import limits
 from pymon.config import Config, load_config
 from pymon.errors import PymonError
-from pymon.recording import destination, files, layout, mounts
+from pymon.recording import access, destination, files, layout, mounts
 from pymon.recording.journal import escape
 from pymon.recording.launch import Launch
 from pymon.store.sealing import seal_journals
@@ -61,7 +61,7 @@ def _finish_spooled(job: Launch, config: Config, end_ms: int) -> bool:
         with suppress(OSError):
             note = layout.undelivered_file(config.root, job.cluster, job.job_id)
             mounts.locate(note)
-            destination.make_cluster_directory(note.parent, destination.reading_group(config))
+            access.make_cluster_directory(note.parent, config)
             files.write_json(note, {"end_ms": end_ms, "message": message})
 
     watchdog = threading.Timer(_STALLED_AFTER_S, report, ["the file system does not answer"])

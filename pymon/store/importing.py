@@ -12,7 +12,8 @@ import pyarrow as pa
 from pymon.arrays import repeated
 from pymon.errors import PymonError, UsageError
 from pymon.recording import files, layout
-from pymon.recording.files import make_subdirectory, write_json
+from pymon.recording.access import make_subdirectory
+from pymon.recording.files import write_json
 from pymon.run import Run
 from pymon.schema import TABLES
 from pymon.store.parquet import ROW_GROUP_ROWS, Writer

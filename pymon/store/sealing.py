@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pymon.errors import PymonError
-from pymon.recording import files, layout
+from pymon.recording import access, files, layout
 from pymon.recording.layout import KEPT_SUFFIX, Stream, list_streams, streams_named_in
 from pymon.schema import TABLES
 
@@ -75,7 +75,7 @@ def _seal(stream: Stream) -> None:
         if stream.journal.stat().st_size != size:
             raise PymonError(f"{stream.journal} is still being written. Try again in a moment.")
         for table in written:
-            files.make_subdirectory(stream.directory / table)
+            access.make_subdirectory(stream.directory / table)
             drafts[table].replace(stream.parquet(table))
             files.sync_directory(stream.directory / table)
         files.sync_directory(stream.directory)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pymon.config import Config
 from pymon.errors import PymonError
-from pymon.recording import files, layout
+from pymon.recording import access, files, layout
 from pymon.recording.destination import SPOOL_KEEPS_DAYS, prepare_final_directory
 from pymon.recording.launch import Launch
 from pymon.recording.layout import Stream
@@ -138,7 +138,7 @@ def _move(spooled: Path, job: Launch, config: Config) -> None:
 
 def _move_journal(source: Stream, target: Stream) -> None:
     """Copy a journal, resuming an interrupted copy, and then remove the original."""
-    files.make_subdirectory(target.journal.parent)
+    access.make_subdirectory(target.journal.parent)
     with suppress(FileExistsError):
         files.Output(target.arriving).close()
     with (
@@ -161,7 +161,7 @@ def _up_to_attempt(directory: Path, last: int) -> list[Path]:
 
 def _copy_into(directory: Path, paths: list[Path]) -> None:
     for path in paths:
-        files.make_subdirectory(directory)
+        access.make_subdirectory(directory)
         files.write_atomically(directory / path.name, path.read_bytes())
 
 

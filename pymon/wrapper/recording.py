@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pymon import limits
 from pymon.config import Config, expand, load_config, user_name
 from pymon.errors import PymonError
-from pymon.recording import destination, files, layout
+from pymon.recording import access, destination, files, layout
 from pymon.recording.launch import Launch
 from pymon.slurm import environment
 from pymon.slurm.conf import local_cluster
@@ -133,7 +133,7 @@ def _reserve(directory: str, config: Config, reservations: contextlib.ExitStack)
     reservation = os.path.join(parent, f".{name}.reserved")
     # Where nothing can be written, nothing can collide.
     with contextlib.suppress(OSError):
-        destination.make_cluster_directory(Path(parent), destination.reading_group(config))
+        access.make_cluster_directory(Path(parent), config)
         try:
             os.mkdir(reservation)
         except FileExistsError:

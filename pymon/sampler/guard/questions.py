@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pymon.recording import files, layout, mounts
+from pymon.recording import access, files, layout, mounts
 
 # What a question asks for: the latest rows; every rank's stack too; rows that are taken now
 LATEST, STACKS, CONFIRM = "latest", "stacks", "confirm"
@@ -39,7 +39,7 @@ class Questions:
     def ask(self, kind: str) -> None:
         self._token = os.urandom(8).hex()
         mounts.locate(self._directory)
-        files.make_subdirectory(self._question.parent)
+        access.make_subdirectory(self._question.parent)
         files.write_json(self._question, {"token": self._token, "kind": kind})
 
     def collect(self, nodes: Sequence[str], deadline: float) -> list[Answer] | None:
