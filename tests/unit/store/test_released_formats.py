@@ -30,3 +30,19 @@ def test_a_recording_opens_whole_before_and_after_sealing(tmp_path, name, rows, 
         assert (run.job and run.job.state) == state
         assert {gpu.name[:11] for gpu in summarize(run).gpus} <= {"NVIDIA H100", "NVIDIA A100"}
         store.seal_folder(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu_rows", "stacks"),
+    [("v1/stacks-sealed", 10, 10), ("v1/stacks-journal", 9, 10), ("v1/spool/testbed/2", 10, 8)],
+)
+def test_stacks_and_logged_rows_open_whole(tmp_path, name, gpu_rows, stacks):
+    folder = shutil.copytree(DATA / name, tmp_path / "job")
+    for _ in range(2):
+        run = pymon.load(folder)
+        tables = (run.gpu, run.stacks, run.threads, run.metrics, run.marks, run.params)
+        assert [len(it) for it in tables] == [gpu_rows, stacks, stacks, 3, 1, 1]
+        assert set(run.stacks["frame_id"].to_pylist()) <= set(run.frames["frame_id"].to_pylist())
+        assert "save" in run.stacks["function"].to_pylist()
+        assert (run.quality.skipped_lines, run.quality.damaged_files) == (0, ())
+        store.seal_folder(folder)
