@@ -15,6 +15,7 @@ __all__ = [
     "log",
     "log_params",
     "mark",
+    "paths",
     "plot",
     "summary",
 ]
@@ -25,7 +26,7 @@ from pymon.training import log, log_params, mark
 # The sampler and training scripts import this package, so it loads no more, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pymon.api import compare, jobs, load, load_all, plot, summary
+    from pymon.api import compare, jobs, load, load_all, paths, plot, summary
     from pymon.errors import JobNotFoundError, LogError, PymonError
     from pymon.job import Job
     from pymon.logs.options import LogOptions
@@ -38,7 +39,8 @@ else:
         "LogOptions": "pymon.logs.options",
         "PymonError": "pymon.errors",
         "Run": "pymon.run",
-        **dict.fromkeys(("compare", "jobs", "load", "load_all", "plot", "summary"), "pymon.api"),
+        **dict.fromkeys(("compare", "jobs", "load", "load_all"), "pymon.api"),
+        **dict.fromkeys(("paths", "plot", "summary"), "pymon.api"),
     }
 
     def __getattr__(name: str) -> object:

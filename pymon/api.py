@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pymon import logs, store
@@ -59,6 +60,16 @@ def load_all(
 def jobs(*, cluster: str | None = None, root: Folder | None = None) -> Jobs:
     """List the user's recorded jobs, newest first."""
     return Jobs(recording.job for recording in store.list_jobs(cluster=cluster, root=root))
+
+
+def paths(*, cluster: str | None = None, root: Folder | None = None) -> list[Path]:
+    """List the directories of the user's ended jobs, having made Parquet of any that was not."""
+    from pymon.store.sealing import seal_recording
+
+    ended = [each for each in store.list_jobs(cluster=cluster, root=root) if each.ended]
+    for recording in ended:
+        seal_recording(recording)
+    return [recording.path for recording in ended if (recording.path / "gpu").is_dir()]
 
 
 def summary(

@@ -48,7 +48,7 @@ def user_name() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
-        # Under nss_slurm the sealer cannot look its user up, so the plugin passes the name.
+        # Under nss_slurm the courier cannot look its user up, so the plugin passes the name.
         return os.environ.get("PYMON_USER") or str(os.getuid())
 
 

@@ -1,14 +1,17 @@
 """Reads /proc and /sys. A file that has vanished or is forbidden reads as empty."""
 
+import contextlib
 import os
+import signal
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _CHUNK = 16384
-_EXIT_SIGNAL_FIELD = 35  # In /proc/PID/stat, counting from the field after the name
+_EXIT_SIGNAL_FIELD, _ARG_START_FIELD = 35, 45  # In /proc/PID/stat, counting from after the name
+_PR_SET_NAME = 15
 
 # pymon's own processes, which the sampler must not count as the job's
-SAMPLER_NAME, KEEPER_NAME = b"pymon-sampler", b"pymon-keeper"
+SAMPLER_NAME, KEEPER_NAME, COURIER_NAME = b"pymon-sampler", b"pymon-keeper", b"pymon-courier"
 # `pymon run`'s signal probe is this program, with only this variable in its environment. A job
 # can run through an upgrade, so a new sampler must still recognise an older release's probe.
 SIGNAL_PROBE_PROGRAM, SIGNAL_PROBE_VARIABLE = "cat", "PYMON_WITNESS"
@@ -112,3 +115,27 @@ def owner(pid: int) -> int | None:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return None
+
+
+def detach_from_jobs_signals(name: bytes, command_line: bytes) -> None:
+    """Ignore signals, and take a name that a job script's `pkill -f python` does not match.
+
+    Call this before any thread starts, since each inherits the name.
+    """
+    try:
+        with open("/proc/self/comm", "wb", buffering=0) as comm:
+            comm.write(name)
+    except OSError:  # /proc may be read-only, or belong to another PID namespace.
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name)
+    # Overwrite the arguments that the kernel shows. Python has already made its own copy.
+    with contextlib.suppress(OSError, ValueError):
+        fields = read("/proc/self/stat").rpartition(b") ")[2].split()
+        start, end = map(int, fields[_ARG_START_FIELD : _ARG_START_FIELD + 2])
+        if start and end - start > len(command_line):
+            with open("/proc/self/mem", "r+b", buffering=0) as memory:
+                os.pwrite(memory.fileno(), command_line.ljust(end - start, b"\0"), start)
+    # A real segmentation fault still kills the process.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+        signal.signal(number, signal.SIG_IGN)

@@ -62,6 +62,18 @@ bool adoption_connect(spank_t spank, struct stepd *extern_step)
 	return false;
 }
 
+bool stepd_is_in_jobs_namespace(spank_t spank)
+{
+	struct stepd extern_step;
+
+	if (SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(25, 11, 0) ||
+	    !connect_to_step(spank, SLURM_EXTERN_CONT, &extern_step))
+		return false;
+	bool inside = !shares_our_pids(&extern_step);
+	close(extern_step.socket);
+	return inside;
+}
+
 bool adoption_add(pid_t pid, void *extern_step)
 {
 	add_pid_fn *add_pid = (add_pid_fn *)dlsym(RTLD_DEFAULT, "slurm_stepd_add_extern_pid");

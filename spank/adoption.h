@@ -31,6 +31,9 @@ bool adoption_become_parent(void);
  */
 bool adoption_connect(spank_t spank, struct stepd *extern_step);
 
+/* In an ordinary step: whether the job has a PID namespace, which no process can leave. */
+bool stepd_is_in_jobs_namespace(spank_t spank);
+
 /* Moves the process into the extern step, which then accounts for it and ends it. */
 bool adoption_add(pid_t pid, void *extern_step);
 

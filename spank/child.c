@@ -97,19 +97,28 @@ bool child_open_proc(void)
 	return proc >= 0;
 }
 
+bool child_read_proc(pid_t pid, const char *name, char *text, size_t size)
+{
+	char path[64];
+
+	snprintf(path, sizeof path, "%d/%s", (int)pid, name);
+	int fd = openat(proc, path, O_RDONLY | O_CLOEXEC);
+	ssize_t length = fd < 0 ? -1 : read(fd, text, size - 1);
+	if (fd >= 0)
+		close(fd);
+	text[length > 0 ? length : 0] = '\0';
+	return length > 0;
+}
+
 /* 0 if the process is gone or a zombie. */
 static unsigned long long start_time_of(pid_t pid)
 {
-	char path[32], stat[1024] = "", state = 'Z';
+	char stat[1024], state = 'Z';
 	unsigned long long start_time = 0;
 
-	snprintf(path, sizeof path, "%d/stat", (int)pid);
-	int fd = openat(proc, path, O_RDONLY | O_CLOEXEC);
-	if (fd < 0)
-		return 0;
+	child_read_proc(pid, "stat", stat, sizeof stat);
 	/* The name before the last ")" may hold anything. */
-	const char *fields = read(fd, stat, sizeof stat - 1) > 0 ? strrchr(stat, ')') : NULL;
-	close(fd);
+	const char *fields = strrchr(stat, ')');
 	if (fields)
 		sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %llu",
 		       &state, &start_time);
@@ -184,29 +193,4 @@ bool child_finish(const struct child *child, int grace_ms)
 		kill(child->pid, SIGKILL);
 	leaves_within(child, KILL_WAIT_MS);
 	return false;
-}
-
-/* 0 on a kernel that does not count it. */
-static long long waited_for_cpu_ms(pid_t pid)
-{
-	char path[32], text[128] = "";
-	long long waited_ns = 0;
-
-	snprintf(path, sizeof path, "%d/schedstat", (int)pid);
-	int fd = openat(proc, path, O_RDONLY | O_CLOEXEC);
-	if (fd >= 0 && read(fd, text, sizeof text - 1) > 0)
-		sscanf(text, "%*s %lld", &waited_ns);
-	close(fd);
-	return waited_ns / 1000000;
-}
-
-bool child_finish_fairly(const struct child *child, int grace_ms, int longest_ms)
-{
-	long long began = child_clock_ms(), left_ms = grace_ms < longest_ms ? grace_ms : longest_ms;
-
-	while (left_ms > 0 && !leaves_within(child, (int)left_ms)) {
-		long long allowed_ms = grace_ms + waited_for_cpu_ms(child->pid);
-		left_ms = (allowed_ms < longest_ms ? allowed_ms : longest_ms) - (child_clock_ms() - began);
-	}
-	return child_finish(child, 0);
 }

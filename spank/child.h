@@ -26,11 +26,11 @@ long long child_clock_ms(void);
 /* Call it before the task hooks: with contain_spank they see the job's /proc, where pids differ. */
 bool child_open_proc(void);
 
+/* Reads /proc/PID/NAME as text, which is empty on failure. */
+bool child_read_proc(pid_t pid, const char *name, char *text, size_t size);
+
 /* The child leads a process group of its own and starts with every signal blocked. */
 bool child_start(const struct launch *launch, struct child *child);
 
 /* Waits up to `grace_ms` for it to leave, then kills its group. Returns whether it left by itself. */
 bool child_finish(const struct child *child, int grace_ms);
-
-/* The same, but time in which it waits for a CPU is added to the grace, up to `longest_ms` in all. */
-bool child_finish_fairly(const struct child *child, int grace_ms, int longest_ms);

@@ -1,5 +1,5 @@
 /* In srun and salloc, which run as the user: report on a job that has no output file, as it ends. */
-#include <poll.h>
+#include <errno.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -13,8 +13,6 @@
 #include "job.h"
 #include "log.h"
 #include "site.h"
-
-#define POLL_MS 20
 
 static struct {
 	pid_t pid;
@@ -59,7 +57,7 @@ static void set_number(const char *name, long long number)
 
 void client_finish(const struct settings *settings)
 {
-	char *argv[] = {(char *)settings->python, "-I", "-m", REPORT_MODULE, NULL};
+	char *argv[] = {(char *)settings->python, "-I", "-m", "pymon.cli.job_report", NULL};
 	/* salloc puts its job's id into its own environment. sbatch does not, so it never reports. */
 	long job = spank_context() == S_CTX_LOCAL ? client.job : job_in_environment();
 	posix_spawnattr_t attributes;
@@ -79,11 +77,6 @@ void client_finish(const struct settings *settings)
 	int error = posix_spawn(&pid, argv[0], NULL, &attributes, argv, environ);
 	if (error && options_report_flag() == WISH_ON)
 		log_error("there is no report: cannot run %s here: %s", argv[0], strerror(error));
-	for (int waited_ms = 0; !error && waitpid(pid, NULL, WNOHANG) == 0; waited_ms += POLL_MS) {
-		if (waited_ms >= REPORT_DEADLINE_MS) {
-			kill(pid, SIGKILL);
-			return;
-		}
-		poll(NULL, 0, POLL_MS);
-	}
+	while (!error && waitpid(pid, NULL, 0) < 0 && errno == EINTR)
+		continue;
 }

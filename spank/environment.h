@@ -2,7 +2,7 @@
 
 #include <stddef.h>
 
-#define ENVIRONMENT_MOST_VARIABLES 32
+#define ENVIRONMENT_MOST_VARIABLES 48
 
 /* The sampler's whole environment, as NAME=value strings laid end to end. */
 struct environment {

@@ -119,8 +119,11 @@ void job_describe(spank_t spank, const struct settings *settings, const struct r
 	}
 	add_short(environment, "PYMON_JOB_NODES", job_variable(spank, "SLURM_NODELIST"));
 	add_short(environment, "PYMON_JOB_CPUS", job_variable(spank, "SLURM_JOB_CPUS_PER_NODE"));
-	if (spank_context() == S_CTX_REMOTE)
-		add_short(environment, "PYMON_STEP_NODES", job_variable(spank, "SLURM_STEP_NODELIST"));
+}
+
+void job_describe_step(spank_t spank, struct environment *environment)
+{
+	add_short(environment, "PYMON_STEP_NODES", job_variable(spank, "SLURM_STEP_NODELIST"));
 }
 
 bool job_is_too_young(const struct environment *environment)

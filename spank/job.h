@@ -11,9 +11,8 @@
 /* Set on the batch script's node, if the job is to end with a report: the file of its stderr. */
 #define REPORT_FILE_VARIABLE "PYMON_REPORT_FILE"
 
-/* The report is written by this module, which gives up by itself a little before the deadline. */
-#define REPORT_MODULE "pymon.cli.job_report"
-#define REPORT_DEADLINE_MS 15000
+/* Under cgroup v2: the job's limit in bytes, before room for pymon was added. */
+#define RAM_LIMIT_VARIABLE "PYMON_RAM_LIMIT"
 
 struct user {
 	uid_t uid;
@@ -30,9 +29,12 @@ const char *job_variable(spank_t spank, const char *name);
 
 bool job_has_gpus(spank_t spank);
 
-/* What the sampler and the sealer need to know, as docs/architecture.md lists it. */
+/* What the sampler and the courier need to know, as docs/architecture.md lists it. */
 void job_describe(spank_t spank, const struct settings *settings, const struct request *request,
 		  bool knows_allocation, struct environment *environment);
+
+/* In a step: the step's nodes, of which the first asks Slurm about the job. */
+void job_describe_step(spank_t spank, struct environment *environment);
 
 /* With record_after=: whether no sampler has been started for this job yet. */
 bool job_is_too_young(const struct environment *environment);

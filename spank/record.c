@@ -22,7 +22,7 @@ static void close_keeping_errno(int fd)
 	errno = cause;
 }
 
-/* Anyone who could write here could forge a record, and so choose whom the sealer runs as. */
+/* Anyone who could write here could forge a record, and so choose whom the courier runs as. */
 static int open_state_dir(const struct settings *settings)
 {
 	struct stat status;
@@ -121,9 +121,14 @@ void record_remove(spank_t spank, const struct settings *settings)
 	close(dir);
 }
 
+int record_open_environment(int record)
+{
+	return openat(record, "environment", O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+}
+
 bool record_read_environment(int record, struct environment *environment)
 {
-	int fd = openat(record, "environment", O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+	int fd = record_open_environment(record);
 	ssize_t size = fd < 0 ? -1 : read(fd, environment->text, sizeof environment->text);
 
 	close_keeping_errno(fd);
@@ -168,6 +173,12 @@ bool record_read_user(int record, struct user *user)
 int record_open_lock(int record)
 {
 	return openat(record, "lock", FIFO_FLAGS);
+}
+
+int record_open_courier(int record)
+{
+	mkfifoat(record, "courier", 0600);
+	return openat(record, "courier", FIFO_FLAGS);
 }
 
 int record_open_notices(int record)

@@ -14,6 +14,7 @@ bool record_create(spank_t spank, const struct settings *settings, const struct 
 int record_open(spank_t spank, const struct settings *settings);
 void record_remove(spank_t spank, const struct settings *settings);
 
+int record_open_environment(int record);
 bool record_read_environment(int record, struct environment *environment);
 bool record_add_environment(int record, const struct environment *more);
 
@@ -21,6 +22,7 @@ bool record_add_environment(int record, const struct environment *more);
 bool record_keep_user(int record, const struct user *user);
 bool record_read_user(int record, struct user *user);
 
-/* Both FIFOs are described in keeper/keeper.h. Each call gives a description that locks on its own. */
+/* The FIFOs are described in keeper/keeper.h. Each call gives a description that locks on its own. */
 int record_open_lock(int record);
+int record_open_courier(int record);
 int record_open_notices(int record);

@@ -1,5 +1,6 @@
 /*
- * Starts keepers from the extern step and from ordinary steps, and stops an ordinary step's.
+ * Starts the courier and keepers from the extern step and from ordinary steps, and stops an
+ * ordinary step's keeper.
  *
  * With contain_spank, the task hooks run in a short-lived process that shares slurmstepd's memory
  * but not its descriptors. So every descriptor that must last is opened in step_prepare.
@@ -9,11 +10,14 @@
 #include <poll.h>
 #include <slurm/slurm.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include "adoption.h"
+#include "cgroups.h"
 #include "child.h"
+#include "courier.h"
 #include "hooks.h"
 #include "log.h"
 #include "notices.h"
@@ -23,6 +27,7 @@
 #define STOP_GRACE_MS 2000
 
 static struct {
+	bool has_record;
 	bool monitored;
 	bool launched;
 	uint32_t id;
@@ -69,13 +74,11 @@ static void send_byte(int fd, char byte)
 		log_for_admin("cannot reach the keeper: %m");
 }
 
-static void send_request(char request)
+static void send_and_close(int fifo, char request)
 {
-	int lock = record_open_lock(step.record);
-
-	if (lock >= 0) {
-		send_byte(lock, request);
-		close(lock);
+	if (fifo >= 0) {
+		send_byte(fifo, request);
+		close(fifo);
 	}
 }
 
@@ -86,29 +89,47 @@ static void start_early(void)
 
 	environment_add(&started, STARTED_VARIABLE, "1");
 	if (record_add_environment(step.record, &started) &&
-	    record_read_environment(step.record, &step.environment))
-		send_request(REQUEST_START);
+	    record_read_environment(step.record, &step.environment)) {
+		send_and_close(record_open_lock(step.record), REQUEST_START);
+		send_and_close(record_open_courier(step.record), REQUEST_START);
+	}
+}
+
+/* Any step replaces a courier that has died. One that could not leave the job is left to the epilog. */
+static void start_courier(spank_t spank, const struct settings *settings)
+{
+	static struct environment environment;
+
+	courier_prepare_spool(&step.user);
+	if (step.id != SLURM_EXTERN_CONT && stepd_is_in_jobs_namespace(spank))
+		return;
+	environment = step.environment;
+	job_describe_step(spank, &environment);
+	courier_start(step.record, settings, &step.user, &environment);
 }
 
 void step_prepare(spank_t spank, const struct settings *settings)
 {
 	const struct request *request = options_on_node(spank, settings);
 
-	if (spank_get_item(spank, S_JOB_STEPID, &step.id) != ESPANK_SUCCESS || request->wish == WISH_OFF)
+	if (spank_get_item(spank, S_JOB_STEPID, &step.id) != ESPANK_SUCCESS)
 		return;
 	step.record = record_open(spank, settings);
-	if (step.record < 0 && create_record(spank, settings, request))
+	if (step.record < 0 && request->wish != WISH_OFF && create_record(spank, settings, request))
 		step.record = record_open(spank, settings);
-	if (step.record < 0)
+	step.has_record = step.record >= 0 && child_open_proc();
+	if (!step.has_record || request->wish == WISH_OFF)
 		return;
 	/* Whatever was opened before a failure closes on exec and with slurmstepd. */
-	step.monitored = child_open_proc() && job_user(spank, &step.user) &&
-			 record_keep_user(step.record, &step.user) &&
+	step.monitored = job_user(spank, &step.user) && record_keep_user(step.record, &step.user) &&
 			 record_read_environment(step.record, &step.environment) &&
 			 (step.notices = record_open_notices(step.record)) >= 0 &&
 			 pipe2(step.stop_pipe, O_CLOEXEC | O_NONBLOCK) == 0 &&
-			 spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks_left) == ESPANK_SUCCESS &&
-			 (step.id != SLURM_EXTERN_CONT || adoption_become_parent());
+			 spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks_left) == ESPANK_SUCCESS;
+	/* Before the extern step becomes the heir of its orphans */
+	if (step.monitored)
+		start_courier(spank, settings);
+	step.monitored = step.monitored && (step.id != SLURM_EXTERN_CONT || adoption_become_parent());
 	if (!step.monitored)
 		log_for_admin("cannot use the job's record in %s: %m", settings->state_dir);
 	if (!step.monitored || step.id == SLURM_EXTERN_CONT)
@@ -118,6 +139,33 @@ void step_prepare(spank_t spank, const struct settings *settings)
 		start_early();
 	if (allows_stacks(request))
 		job_allow_stacks(spank, settings);
+}
+
+/* Slurm sets the job's limit anew as each step starts, so each step adds the room again. */
+static void make_room_in_memory(void)
+{
+	static struct environment noted;
+	long long limit = cgroups_v2_memory_limit();
+
+	if (!limit || !record_read_environment(step.record, &step.environment))
+		return;
+	const char *first = environment_get(&step.environment, RAM_LIMIT_VARIABLE);
+	if (!first) {
+		environment_add_number(&noted, RAM_LIMIT_VARIABLE, limit);
+		environment_add_number(&step.environment, RAM_LIMIT_VARIABLE, limit);
+		record_add_environment(step.record, &noted);
+	}
+	if (!cgroups_v2_add_room_to(first ? atoll(first) : limit))
+		log_for_admin("the sampler's memory counts against the job's: %m");
+}
+
+static bool place_keeper(pid_t pid, void *adopter)
+{
+	if (adopter && !adoption_add(pid, adopter))
+		return false;
+	if (!cgroups_leave_v1_memory(pid))
+		log_for_admin("the sampler's memory counts against the job's: %m");
+	return true;
 }
 
 /* With `adopter`, the keeper lives as long as the job; without, as long as this step. */
@@ -147,7 +195,7 @@ static bool start_keeper(spank_t spank, const struct settings *settings, int loc
 			[KEEPER_NOTICES_FD] = step.notices,
 		},
 		.failure_line = failure,
-		.before_start = adopter ? adoption_add : NULL,
+		.before_start = place_keeper,
 		.context = adopter,
 	};
 	return lock >= 0 && child_start(&launch, keeper);
@@ -197,7 +245,7 @@ static void report_notices(void)
 		log_error("job %s: %s", job_id, notices.trouble);
 }
 
-/* The sealer runs after the last step, when nss_slurm can no longer look the user up. */
+/* The courier runs outside the job, where nss_slurm cannot look the user up. */
 static void keep_name_and_home(spank_t spank)
 {
 	static struct environment found;
@@ -214,9 +262,12 @@ static void keep_name_and_home(spank_t spank)
 
 void step_task_forked(spank_t spank, const struct settings *settings)
 {
-	if (!step.monitored || step.launched)
+	if (!step.has_record || step.launched)
 		return;
 	step.launched = true;
+	make_room_in_memory();
+	if (!step.monitored)
+		return;
 	if (site_uses_nss_slurm())
 		keep_name_and_home(spank);
 	if (adoption_is_safe_from(step.id))
@@ -270,7 +321,7 @@ void step_task_exited(spank_t spank)
 	if (!step.monitored || step.tasks_left == 0 || --step.tasks_left > 0)
 		return;
 	/* The job may end with this step, and the extern step's sampler may then get only SIGKILL. */
-	send_request(REQUEST_ROWS);
+	send_and_close(record_open_lock(step.record), REQUEST_ROWS);
 	stop_own_keeper();
 	if (step.id == SLURM_BATCH_SCRIPT && flock(step.record, LOCK_EX | LOCK_NB) == 0)
 		stop_adopted_keeper();

@@ -1,31 +1,30 @@
 """Ends a job's standard error with its summary. docs/guard.md says when.
 
-The plugin runs this module as the job's user: in the epilog of the batch script's node, or as srun
-or salloc exits. `pymon run --report` runs it too. Each kills it after 15 s.
+The courier of the batch script's node runs this module, and so do srun, salloc and
+`pymon run --report` as they exit. It takes as long as it needs.
 """
 
+import math
 import os
 import signal
 import stat
 import sys
 import threading
 import time
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack
 from typing import NoReturn
 
 from pymon import limits
 from pymon.cgroups import JobCgroup, find_job_cgroup
-from pymon.config import Config
+from pymon.config import Config, load_config
 from pymon.errors import PymonError
-from pymon.recording import destination, files, mounts
+from pymon.recording import files, spool
 from pymon.recording.journal import escape
 from pymon.recording.launch import Launch
 from pymon.slurm import commands, environment
 from pymon.store import ending
 from pymon.store.description import Recording
 
-_GIVE_UP_AFTER_S = 13.0
 _WATCH_EVERY_S = 0.02
 # Inside a job, the report needs this much of its RAM to be free at first, and this much throughout.
 _FREE_TO_START, _FREE_TO_GO_ON = 384 << 20, 128 << 20
@@ -41,15 +40,20 @@ class _Report:
             self._cgroup = find_job_cgroup(slurm_id)
 
     def run(self) -> None:
-        threading.Thread(target=self._watch, daemon=True).start()
-        config = destination.load_users_config()
+        config = load_config()
         find = ending.ending_run if self._launch.launcher == "run" else ending.ending_job
         if not (recordings := find(self._launch, config)):
             return
         self._job_id = recordings[0].job.id
         if not self._has_ram(_FREE_TO_START):
             self.give_up("the job has too little RAM to spare")
-        text, verdict = _summarize(recordings, config, to_file=bool(self._launch.report_file))
+        if self._cgroup:
+            threading.Thread(target=self._watch_ram, daemon=True).start()
+        with ExitStack() as stack:
+            if self._launch.report_file and (found := spool.find(self._launch, config)):
+                # The tasks of an array end together, and must not crowd out the node's next jobs.
+                stack.enter_context(spool.turn(found.parents[1], "reporting", math.inf))
+            text, verdict = _summarize(recordings, config, to_file=bool(self._launch.report_file))
         self._write(f"\n{text}\n")
         if config.verdict_in_comment and self._launch.launcher != "run":
             _set_comment(self._job_id, verdict)
@@ -57,18 +61,13 @@ class _Report:
     def give_up(self, reason: str) -> NoReturn:
         who = "pymon" if self._launch.launcher == "run" else "gpu-monitor"
         line = f"there is no report, as {escape(reason)}. See: pymon summary {self._job_id}"
-        with suppress(OSError):
-            self._write(f"{who}: {line}\n")
+        self._write(f"{who}: {line}\n")
         os._exit(1)
 
-    def _watch(self) -> None:
-        deadline = time.monotonic() + _GIVE_UP_AFTER_S
-        started_at_ease = self._has_ram(_FREE_TO_START)
-        while time.monotonic() < deadline:
-            if started_at_ease and not self._has_ram(_FREE_TO_GO_ON):
-                self.give_up("the job has too little RAM to spare")
+    def _watch_ram(self) -> None:
+        while self._has_ram(_FREE_TO_GO_ON):
             time.sleep(_WATCH_EVERY_S)
-        self.give_up(f"it was not ready within {_GIVE_UP_AFTER_S:g} s")
+        self.give_up("the job has too little RAM to spare")
 
     def _has_ram(self, wanted: int) -> bool:
         if not self._cgroup or not (limit := self._cgroup.memory_limit()):
@@ -82,11 +81,31 @@ class _Report:
             sys.stderr.write(text)
             sys.stderr.flush()
             return
-        mounts.locate(path)
-        # Where the job had a /tmp of its own, this name is not its file.
-        if stat.S_ISREG((status := os.stat(path)).st_mode) and status.st_uid == os.geteuid():
-            with files.Output(Path(path), create=False) as output:
-                output.append(text.encode(errors="backslashreplace"))
+        try:
+            _append(path, text.encode(errors="backslashreplace"))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            pass
+        except OSError as error:  # The courier tries again.
+            print(error.strerror, file=sys.stderr, flush=True)
+            os._exit(os.EX_TEMPFAIL)
+
+
+def _append(path: str, data: bytes) -> None:
+    """Add all of the text to the job's output, or none of it."""
+    # Where the job had a /tmp of its own, this name is not its file.
+    if not stat.S_ISREG((status := os.stat(path)).st_mode) or status.st_uid != os.geteuid():
+        return
+    with open(path, "ab", buffering=0) as output:
+        written = 0
+        try:
+            while written < len(data):
+                written += output.write(data[written:])
+            files.sync(output)
+        except OSError:
+            # Other jobs may be adding to the same file.
+            if os.fstat(output.fileno()).st_size == status.st_size + written:
+                output.truncate(status.st_size)
+            raise
 
 
 def _summarize(recordings: list[Recording], config: Config, to_file: bool) -> tuple[str, str]:
@@ -99,7 +118,7 @@ def _summarize(recordings: list[Recording], config: Config, to_file: bool) -> tu
     from pymon.views.text import to_text
 
     summary = summarize_all(map(read_as_it_is, recordings), Rules.of_site(config))
-    # The epilog does not know the user's locale, so a file gets ASCII.
+    # The courier does not know the user's locale, so a file gets ASCII.
     terminal = Terminal(unicode=False) if to_file else Terminal.of(sys.stderr)
     return to_text(summary, terminal), content.verdict(summary)
 
@@ -116,7 +135,6 @@ def _set_comment(job_id: str, verdict: str) -> None:
 
 def main() -> NoReturn:
     limits.bound_libraries()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's last one is meant for the job.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launch = Launch.from_environ()
     if not launch.job_id:
@@ -127,10 +145,8 @@ def main() -> NoReturn:
     except Exception as error:
         is_known = isinstance(error, OSError | PymonError | commands.NoAnswerError)
         cause = str(error) if is_known else repr(error)
-        if launch.report_file:
-            print(" ".join(cause.split()), file=sys.stderr, flush=True)  # For slurmd's log
         report.give_up(f"making it failed ({cause})")
-    os._exit(0)  # Unloading pyarrow would only keep the node waiting.
+    os._exit(0)  # Unloading pyarrow only takes time.
 
 
 if __name__ == "__main__":

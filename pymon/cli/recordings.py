@@ -148,6 +148,9 @@ def path_command(job: str | None, cluster: str | None, root: str | None) -> None
     for recording in recordings:
         # Print bytes, because a program reads this and needs the exact name.
         click.echo(os.fsencode(recording.path.absolute()))
+    for recording in recordings:
+        if recording.awaited:
+            click.echo(f"pymon: {printable(recording.notes[-1])}", err=True)
     if running := [recording.job.id for recording in recordings if not recording.ended]:
         others = f" (and {len(running) - 1} more)" if len(running) > 1 else ""
         click.echo(
@@ -162,12 +165,14 @@ def path_command(job: str | None, cluster: str | None, root: str | None) -> None
 def seal_command(cluster: str | None, root: str | None) -> None:
     """Turn into Parquet whatever your ended jobs have left as journals.
 
-    A job is sealed as it ends, unless its node died or ran out of time for that. pymon reads such
-    a job anyway, but your own queries of the Parquet files miss it. Running jobs are left alone.
+    A job is sealed as it ends, unless its node died. pymon reads such a job anyway. This also
+    delivers the rows that your ended jobs have left on this machine. Running jobs are left alone.
     """
+    from pymon.courier import stranded
     from pymon.store.lookup import list_unsealed
     from pymon.store.sealing import seal_recording
 
+    stranded.deliver_once(load_config(with_users_file=False))
     recordings, failures = list_unsealed(cluster, root), []
     ended = [recording for recording in recordings if recording.ended]
     for recording in ended:

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 
 from pymon.analysis.rules import Rules
-from pymon.config import USER_FILE, Config, expand, load_config, site_file, user_name
+from pymon.config import Config, expand, load_config, site_file, user_name
 from pymon.doctor.check import Check
-from pymon.recording import mounts
+from pymon.recording import mounts, spool
 from pymon.recording.access import group_id, reading_group
 
 
@@ -27,36 +27,35 @@ def _check_directory(name: str, directory: str, fix: str) -> Check:
     return Check(name, "ok", f"{user_name()} can write in {directory}.")
 
 
-def check_outages(config: Config) -> Iterator[Check]:
-    """Check what an outage of each file system that a running sampler uses would do to a node."""
-    use_spool = f'Set spool_dir in {site_file()} to a disk of the node, such as "/var/tmp".'
-    used = [(config.root, use_spool), (expand(USER_FILE), use_spool)]
+def check_spool(config: Config) -> Check:
+    """Check the first place that a job's rows would be written to, or that the plugin makes."""
+    directory = expand(config.spool_dir or spool.USUAL_DIRECTORY)
+    mount = mounts.locate(directory)
+    if mount.is_shared and config.spool_dir:
+        detail = (
+            f"spool_dir is on {mount.kind}. If that hangs, the sampler may become unkillable, and "
+            "Slurm then drains the node."
+        )
+        return Check("spool", "fault", detail, f"Remove spool_dir from {site_file()}.")
     if config.spool_dir:
-        used = [(expand(config.spool_dir), use_spool)]
-    seen = set()
-    for path, fix in used:
-        if (mount := mounts.locate(path)) in seen:
-            continue
-        seen.add(mount)
-        if mount.may_hang_unkillably:
-            detail = (
-                f"{path} is on {mount.kind}. If that hangs, the sampler may become unkillable, "
-                "and Slurm then drains the node."
-            )
-            yield Check("outage", "warning", detail, fix)
-        elif mount.is_nfs:
-            detail = f"{path} is on NFS, where an outage leaves the sampler killable."
-            yield Check("outage", "ok", detail)
-    if (mount := mounts.locate(sys.prefix)).server:
+        fix = f"On each compute node: install -d -m 1777 {directory}"
+        return _check_directory("spool", directory, fix)
+    if mount.is_shared:
+        directory = str(next(iter(spool.roots(config)), "memory"))
+    kind = "RAM" if mounts.locate(directory).is_ram else "own disk"
+    return Check("spool", "ok", f"Rows are first written to {directory}, on this node's {kind}.")
+
+
+def check_outages(config: Config) -> Iterator[Check]:
+    """Check for file systems that could trap the sampler, or shut the courier out."""
+    if (mount := mounts.locate(sys.prefix)).is_shared:
         detail = (
             f"pymon itself is installed on {mount.kind} ({sys.prefix}). An outage of that can "
             "leave the sampler unkillable, and Slurm then drains the node."
         )
         yield Check("outage", "warning", detail, "Install it on each node's own disk.")
     if "sec=krb5" in mounts.locate(config.root).options:
-        detail = (
-            f"{config.root} needs a Kerberos ticket, which the sampler and sealer may not have."
-        )
+        detail = f"{config.root} needs a Kerberos ticket, which the courier does not have."
         yield Check("kerberos", "warning", detail, f"Set dir in {site_file()} to a place without.")
 
 
@@ -77,11 +76,7 @@ def _checks() -> Iterator[Check]:
         yield Check("config", "fault", problem, "Correct that file, and let every user read it.")
     fix = f'Set dir in {site_file()} to a shared directory of theirs, such as "/scratch/%u/pymon".'
     yield _check_directory("storage", config.root, fix)
-    if config.spool_dir:
-        directory = expand(config.spool_dir)
-        yield _check_directory(
-            "spool", directory, f"On each compute node: install -d -m 1777 {directory}"
-        )
+    yield check_spool(config)
     yield from check_outages(config)
     if config.group:
         yield _check_group(config)

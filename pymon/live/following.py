@@ -1,8 +1,11 @@
 """Follows a job from before it starts until it ends, reading only the rows that are new."""
 
+import math
+import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +22,8 @@ from pymon.analysis.summarize import summarize_all
 from pymon.arrays import arrow_schema, conform
 from pymon.errors import JobNotReadyError
 from pymon.frames import Reading, read_stack
-from pymon.live.recent import overdue_after_s
 from pymon.live.whereabouts import Whereabouts
-from pymon.recording import layout
+from pymon.recording import files, layout
 from pymon.recording.layout import Stream, list_streams, natural_order
 from pymon.run import Quality, Run, Source
 from pymon.schema import TABLES
@@ -29,6 +31,7 @@ from pymon.store import missing, task_ranges
 from pymon.store.description import Recording
 from pymon.store.journal import BLOCK_BYTES, Journal
 from pymon.store.parquet import read_sealed
+from pymon.store.undelivered import overdue_after_s
 
 Row = dict[str, Any]
 Batch = tuple[str, str | None, pa.Table]  # The table's name, the node and the rows
@@ -37,6 +40,7 @@ POLL_S = 0.5
 _HISTORY = 120  # The rows kept for each GPU
 # Every query loads Slurm's controller, which the whole cluster shares, so queries back off.
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 1.0, 30.0
+_MARK_EVERY_S = 10.0
 _ANALYSE_EVERY_S = 2.0
 _ANALYSIS_CPU_SHARE = 0.05  # Of one core, since this usually runs on a login node
 
@@ -145,10 +149,15 @@ class LiveJob:
         self._attempt = self._logged_attempt = 0
         self._tails: dict[str, _StreamTail] = {}
         self._source = _GrowingSource()
+        self._marked_at = -math.inf
+        self._marker: threading.Thread | None = None
         self._stacks: dict[str | None, StackReader] = defaultdict(StackReader)
 
     def poll(self) -> Iterator[tuple[str, pa.Table]]:
         """Read the rows added since the last call, and yield them with their table's name."""
+        if not self.recording.ended and time.monotonic() >= self._marked_at + _MARK_EVERY_S:
+            self._marked_at = time.monotonic()
+            self._ask_for_prompt_delivery()
         for stream in list_streams(self.recording.path):
             if stream.name not in self._tails:
                 self._tails[stream.name] = _StreamTail(stream)
@@ -156,6 +165,18 @@ class LiveJob:
                 if len(rows):
                     self._add(table, node, rows)
                     yield table, rows
+
+    def _ask_for_prompt_delivery(self) -> None:
+        """Touch the mark that the couriers look for, in a thread in case writing hangs."""
+
+        def touch() -> None:
+            with suppress(OSError):
+                if files.is_own(self.recording.path):
+                    layout.watch_mark(self.recording.path).touch(0o600)
+
+        if not (self._marker and self._marker.is_alive()) and not self.recording.obstacle:
+            self._marker = threading.Thread(target=touch, daemon=True)
+            self._marker.start()
 
     def _add(self, table: str, name: str | None, rows: pa.Table) -> None:
         if self._keeps_rows and table != "processes":

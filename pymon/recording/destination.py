@@ -6,20 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pymon.config import USER_FILE, Config, expand, load_config
-from pymon.recording import access, files, layout, mounts
+from pymon.config import Config, expand
+from pymon.recording import access, files, layout
 from pymon.recording.launch import Launch
-
-SPOOL_KEEPS_DAYS = 30
 
 # Well beyond what OverTimeLimit, a suspension or a raised limit adds to most jobs
 _LONGEST_OVERRUN_MS = 30 * 86_400_000
-
-
-def load_users_config() -> Config:
-    """Load the site's and the user's settings. This waits for as long as the home is down."""
-    mounts.locate(expand(USER_FILE))
-    return load_config()
 
 
 def final_directory(job: Launch, config: Config) -> Path:
@@ -32,60 +24,18 @@ def final_directory(job: Launch, config: Config) -> Path:
     return layout.job_directory(root, job.cluster, job.job_id)
 
 
-def spool_directory(job: Launch, config: Config) -> Path | None:
-    """Return where the recording waits on the node until the job ends, if the site wants that."""
-    if not config.spool_dir or job.run_directory:
-        return None
-    users_spool = Path(expand(config.spool_dir), str(os.getuid()))
-    return layout.job_directory(users_spool, job.cluster, job.job_id)
-
-
 def prepare_directory(job: Launch, config: Config) -> Path:
-    """Make the directory in which the sampler writes, and return it. Raises OSError."""
-    directory = spool_directory(job, config)
-    if directory is None:
-        return prepare_final_directory(job, config)
-    users_spool = directory.parent.parent
-    access.make_directories(users_spool, Config())
-    access.require_own(users_spool)
-    _make_job_directory(directory, job, config)
-    return directory
-
-
-def prepare_final_directory(job: Launch, config: Config) -> Path:
     """Make `final_directory`, so that the job's id finds it, and return it. Raises OSError."""
     directory = final_directory(job, config)
-    mounts.locate(directory)
-    if job.run_directory:
-        access.make_directories(directory, config)
-        return directory
-    _make_job_directory(directory, job, config)
+    place = (config.root, job.cluster, job.job_id)
+    pointer, pending = layout.pointer_file(*place), layout.pending_pointer_file(*place)
     # A full or read-only home is a reason to store elsewhere, and must not prevent that.
     with contextlib.suppress(OSError):
-        _write_pointer(directory, job, config)
+        _prepare_pointer(directory, job, config)
+    _make_job_directory(directory, job, config)
+    with contextlib.suppress(OSError):
+        pending.replace(pointer)
     return directory
-
-
-def obstacle_to_delivery(job: Launch) -> str | None:
-    """Say why a spooled recording will not be delivered, if a check that is safe shows that."""
-    if mounts.locate(expand(USER_FILE)).may_hang_unkillably:
-        return None
-    directory = final_directory(job, load_config())
-    if mounts.locate(directory).may_hang_unkillably:
-        return None
-    existing = next(filter(os.path.lexists, (directory, *directory.parents)))
-    if existing.is_dir() and os.access(existing, os.W_OK):
-        return None
-    return undelivered_message(job, directory, f"you cannot write in {existing}")
-
-
-def undelivered_message(job: Launch, directory: Path, cause: str) -> str:
-    fallback = " (to your usual directory, if this one still fails)" if job.chosen_root else ""
-    return (
-        f"the recording cannot be delivered to {directory}: {cause}. It waits on {job.node} for "
-        f"up to {SPOOL_KEEPS_DAYS} days. Your next monitored job there delivers it{fallback}: "
-        f"srun -w {job.node} --gpu-monitor true"
-    )
 
 
 def _make_job_directory(directory: Path, job: Launch, config: Config) -> None:
@@ -96,18 +46,18 @@ def _make_job_directory(directory: Path, job: Launch, config: Config) -> None:
         access.require_own(directory)
 
 
-def _write_pointer(directory: Path, job: Launch, config: Config) -> None:
-    root = config.root
-    usual = layout.job_directory(root, job.cluster, job.job_id)
-    pointer = layout.pointer_file(root, job.cluster, job.job_id)
-    mounts.locate(usual)
+def _prepare_pointer(directory: Path, job: Launch, config: Config) -> None:
+    """Note where the recording goes, so that a reader can say why it does not arrive."""
+    place = (config.root, job.cluster, job.job_id)
+    usual, pending = layout.job_directory(*place), layout.pending_pointer_file(*place)
     if os.path.realpath(usual) == os.path.realpath(directory):
+        pending.unlink(missing_ok=True)
         if job.attempt == 0:
-            pointer.unlink()  # An earlier job of this id may have left one.
+            layout.pointer_file(*place).unlink()  # An earlier job of this id may have left one.
         return
     access.make_cluster_directory(usual.parent, config)
     _move_earlier_job_aside(usual, job)
-    files.write_atomically(pointer, os.fsencode(os.path.realpath(directory)))
+    files.write_atomically(pending, os.fsencode(os.path.realpath(directory)))
 
 
 def _move_earlier_job_aside(directory: Path, job: Launch) -> None:

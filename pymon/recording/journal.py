@@ -1,11 +1,16 @@
 """Formats a journal's lines, and writes them. docs/architecture.md describes the format."""
 
 import contextlib
+import errno
+import io
+import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
-from pymon.recording import access, files, layout
+from pymon.recording import access, files, layout, spool
+from pymon.recording.launch import Launch
 from pymon.schema import FORMAT_VERSION, SAMPLED_TABLES, TABLES
 
 Row = dict[str, Any]
@@ -69,7 +74,7 @@ class EventLog:
 
 
 class Journal:
-    """One sampler's journal. Any call can block for as long as the file system does not answer.
+    """One sampler's journal, in the spool.
 
     Text stays in memory until it is synced, since some file systems report a full disk only then.
     After a failure the same bytes go to the same place again, so no line is torn or doubled.
@@ -77,7 +82,7 @@ class Journal:
 
     def __init__(self, path: Path, header: bytes) -> None:
         self._path = path
-        self._output: files.Output | None = None
+        self._file: io.FileIO | None = None
         self._header_size = len(header)
         self._synced_size = 0
         self._unsynced = bytearray(header)
@@ -97,51 +102,66 @@ class Journal:
 
     def write(self, sync: bool) -> None:
         """Write what was added. Raises OSError, and FileNotFoundError if the file is gone."""
-        if self._output is None:
+        if self._file is None:
             access.make_subdirectory(self._path.parent)
-            self._output = files.Output(self._path)
-        output = self._output
+            self._file = io.FileIO(access.create_file(self._path), "w")
+        descriptor = self._file.fileno()
         try:
-            output.check_exists()
+            if not os.fstat(descriptor).st_nlink:  # Some file systems count no links.
+                self._path.stat()
             while self._written < len(self._unsynced):
                 rest = self._unsynced[self._written :]
-                self._written += output.write_at(rest, self._synced_size + self._written)
+                self._written += os.pwrite(descriptor, rest, self._synced_size + self._written)
             if sync:
-                output.sync()
-                self._path.stat()
+                files.sync(self._file)
         except FileNotFoundError:
-            output.close()
+            self._file.close()
             raise
         except OSError:
             self._written = 0
             raise
-        if sync or output.on_nfs:
+        if sync:
             self._synced_size += self._written
             self._unsynced.clear()
             self._written = 0
 
 
 class SharedJournal:
-    """The journal of metrics, marks and settings, which a job's processes on one node share."""
+    """The spool's journal of metrics, marks and settings, which has any number of writers."""
 
     def __init__(self, directory: Path, node: str, attempt: int) -> None:
-        path = layout.Stream(
-            directory, layout.safe_name(node), attempt, layout.SHARED_STREAM
-        ).journal
-        access.make_subdirectory(path.parent)
-        with contextlib.suppress(FileExistsError):
-            files.Output(path).close()
-        self._output = files.Output(path, create=False)
-        self.on_nfs = self._output.on_nfs
+        stream = layout.Stream(directory, layout.safe_name(node), attempt, layout.SHARED_STREAM)
+        access.make_subdirectory(stream.journal.parent)
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        self._descriptor = os.open(stream.journal, flags, 0o600)
+        # Half of the spool stays for the sampler's rows, however much the program logs.
+        self._most_bytes = spool.most_bytes(directory) // 2
         # Each writer names its own columns, on a new line in case the last one was cut.
         text = "\n" + header(node, attempt, ("metrics", "marks"))
         self._header = bytearray(text.encode(errors="replace"))
 
     def append(self, lines: bytearray) -> None:
         """Move `lines` to the file. After an OSError they hold what is still to be written."""
+        status = os.fstat(self._descriptor)
+        if status.st_blocks * 512 >= self._most_bytes:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
         for pending in (self._header, lines):
             while pending:
-                del pending[: self._output.append(bytes(pending))]
+                del pending[: os.write(self._descriptor, pending)]
 
     def close(self) -> None:
-        self._output.close()
+        os.close(self._descriptor)
+
+
+def event_lines(kind: str, message: str, code: int | None = None) -> str:
+    """Format an event of this moment for the shared journal, under a header of its own."""
+    event = {"kind": kind, "code": code, "message": escape(message)}
+    return table_header("events") + lines("events", time.time_ns() // 1_000_000, [event])
+
+
+def add_event(
+    directory: Path, job: Launch, kind: str, message: str, code: int | None = None
+) -> None:
+    """Record an event in a spool, from outside the sampler. Raises OSError."""
+    with contextlib.closing(SharedJournal(directory, job.node, job.attempt)) as journal:
+        journal.append(bytearray(event_lines(kind, message, code).encode(errors="replace")))

@@ -1,11 +1,10 @@
-"""Parses the `PYMON_*` variables, by which the plugin or `pymon run` starts the sampler and sealer.
-
-A running job's plugin and keeper may be an older release's, so every variable is optional.
-"""
+"""Defines how the plugin or `pymon run` starts the sampler and the courier: `PYMON_*` variables."""
 
 import os
+import sys
 import time
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from pymon.config import host_name
@@ -17,6 +16,18 @@ from pymon.recording.layout import NO_CLUSTER
 RUN_DIRECTORY_VARIABLE = "PYMON_JOB_DIR"
 # What `allow` puts on PYTHONPATH. `make install` copies it, by this name, beside the keeper.
 ALLOW_STACKS_DIRECTORY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "allow-stacks")
+
+
+class Notice(StrEnum):
+    """The first letter of a line from the courier. spank/keeper/keeper.h has the first three."""
+
+    TROUBLE = "T"
+    RECOVERED = "R"
+    WARNING = "W"
+    DELIVERED = "D"
+    RELEASED = "F"
+    GUARD = "G"
+    CANCEL = "C"
 
 
 class Launch(NamedTuple):
@@ -37,6 +48,7 @@ class Launch(NamedTuple):
     work_dir: str | None = None
     run_directory: str | None = None
     root_pid: int | None = None
+    ram_limit: int | None = None  # In bytes, where the plugin has raised it to make room for pymon
     job_gpus: str | None = None  # Empty: Slurm named none. None: not known.
     job_gpus_unsure: bool = False
     cuda_devices: str | None = None
@@ -64,9 +76,6 @@ class Launch(NamedTuple):
             else:
                 values[field] = bool(text) if field in _SWITCHES else text
         launch = cls(**values)
-        # Release 0.1's keeper gives the signal only inside its sentence.
-        if (launch.restart_reason or "").startswith("it died of signal 9 "):
-            launch = launch._replace(restart_signal=9)
         return launch._replace(
             cluster=launch.cluster or NO_CLUSTER,
             node=launch.node or host_name(),
@@ -85,6 +94,23 @@ def is_launch_variable(name: str) -> bool:
     return name in (*_VARIABLES.values(), RUN_DIRECTORY_VARIABLE)
 
 
+def python_command_line(statement: str) -> list[str]:
+    """Build the command that runs a statement in a Python that the user's project cannot disturb.
+
+    `-I -S` keeps the current directory off the import path, but also pymon, so the path is passed.
+    """
+    needs_home = "PYTHONHOME" in os.environ and not sys.flags.ignore_environment
+    flags = ["-P" if needs_home else "-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
+    code = f"import sys; sys.path[:] = {_import_path()!a}; {statement}"
+    return [sys.executable, *flags, "-c", code]
+
+
+def _import_path() -> list[str]:
+    path = [entry for entry in sys.path if os.path.isabs(entry)]
+    home = os.path.dirname(os.path.dirname(os.path.abspath(ALLOW_STACKS_DIRECTORY)))
+    return path if home in path else [*path, home]
+
+
 _RENAMED = {
     "began_s": "BEGAN",
     "launcher": "LAUNCH",
@@ -92,5 +118,6 @@ _RENAMED = {
     "run_directory": "FOLDER",
 }
 _VARIABLES = {field: f"PYMON_{_RENAMED.get(field, field.upper())}" for field in Launch._fields}
-_NUMBERS = ("attempt", "began_s", "interval_ms", "root_pid", "restarts", "restart_signal")
+_NUMBERS = {"attempt", "began_s", "interval_ms", "root_pid", "ram_limit", "restarts"}
+_NUMBERS |= {"restart_signal"}
 _SWITCHES = ("unasked", "job_gpus_unsure")

@@ -12,9 +12,10 @@ from pymon.schema import TABLES
 JOURNALS = "journal"
 NODES = "nodes"
 ENDED = "ended"
+GUARD = "guard"
 IMPORTED = "imported.json"  # Marks a recording that was made from logs
 JOURNAL_SUFFIX = ".log"
-ARRIVING_SUFFIX = ".log.part"  # A journal on its way from a spool. It is readable, and may grow.
+ARRIVING_SUFFIX = ".log.part"  # The start of a journal that release 0.2 had begun to deliver
 KEPT_SUFFIX = ".log.kept"  # A sealed journal that holds more than this release puts into Parquet
 PARQUET_SUFFIX = ".parquet"
 POINTER_SUFFIX = ".path"
@@ -68,9 +69,14 @@ def pointer_file(root: str | Path, cluster: str, job_id: str) -> Path:
     return Path(f"{job_directory(root, cluster, job_id)}{POINTER_SUFFIX}")
 
 
-def undelivered_file(root: str | Path, cluster: str, job_id: str) -> Path:
-    """Name the file that says why a recording still waits in a node's spool."""
-    return Path(f"{job_directory(root, cluster, job_id)}.undelivered")
+def pending_pointer_file(root: str | Path, cluster: str, job_id: str) -> Path:
+    """Name the pointer file while the directory that it leads to could not be made yet."""
+    return Path(f"{job_directory(root, cluster, job_id)}.pending")
+
+
+def watch_mark(directory: Path) -> Path:
+    """Name the file that `pymon watch` keeps touching, to have rows delivered more often."""
+    return directory / JOURNALS / ".watched"
 
 
 def job_file(directory: Path, attempt: int) -> Path:
@@ -86,11 +92,11 @@ def end_marker(directory: Path, node: str, attempt: int) -> Path:
 
 
 def guard_question(directory: Path, attempt: int) -> Path:
-    return directory / "guard" / f".question.{attempt}.json"
+    return directory / GUARD / f".question.{attempt}.json"
 
 
 def guard_answer(directory: Path, node: str, attempt: int) -> Path:
-    return directory / "guard" / f"{safe_name(node)}.{attempt}.json"
+    return directory / GUARD / f"{safe_name(node)}.{attempt}.json"
 
 
 def read_pointer(path: str | Path, dir_fd: int | None = None) -> Path | None:

@@ -3,42 +3,13 @@
 import contextlib
 import gc
 import os
-import signal
 import sys
 
 from pymon import procfs
 
-_COMMAND_LINE = b"pymon.sampler"
-_PR_SET_NAME = 15
-_ARG_START_FIELD = 45  # In /proc/PID/stat, counting from the field after the name
-
-
-def _rename_process() -> None:
-    """Hide the sampler from a job script's `pgrep python` or `pkill -f python`.
-
-    Call this before any thread starts, since each inherits the name.
-    """
-    try:
-        with open("/proc/self/comm", "wb", buffering=0) as comm:
-            comm.write(procfs.SAMPLER_NAME)
-    except OSError:  # /proc may be read-only, or belong to another PID namespace.
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_NAME, procfs.SAMPLER_NAME)
-    # Overwrite the arguments that the kernel shows. Python has already made its own copy.
-    with contextlib.suppress(OSError, ValueError):
-        fields = procfs.read("/proc/self/stat").rpartition(b") ")[2].split()
-        start, end = map(int, fields[_ARG_START_FIELD : _ARG_START_FIELD + 2])
-        if start and end - start > len(_COMMAND_LINE):
-            with open("/proc/self/mem", "r+b", buffering=0) as memory:
-                os.pwrite(memory.fileno(), _COMMAND_LINE.ljust(end - start, b"\0"), start)
-
 
 def main() -> None:
-    _rename_process()
-    # Signals are meant for the job. A real segmentation fault still kills the sampler.
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
-        signal.signal(number, signal.SIG_IGN)
+    procfs.detach_from_jobs_signals(procfs.SAMPLER_NAME, b"pymon.sampler")
 
     # These imports take most of the start-up time, so the name and the signals come first.
     gc.disable()  # Modules make many objects, and no garbage.
@@ -51,6 +22,11 @@ def main() -> None:
     launch = Launch.from_environ()
     if not launch.job_id and not launch.run_directory:
         sys.exit("pymon's sampler is started by Slurm's gpu_monitor plugin. Try `pymon run`.")
+    if launch.launcher != "run":
+        # Slurm lowers the job's limit for a moment as a step starts. If that takes a victim, it
+        # must be the sampler, which is restarted.
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
     try:
         Loop(launch).run()
     except SourceHungError as error:

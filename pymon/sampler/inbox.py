@@ -1,7 +1,7 @@
-"""Receives `pymon.log`'s lines from the job's processes, and writes them to the recording.
+"""Receives `pymon.log`'s lines from the job's processes, and writes them to the spool.
 
 So training never waits for a file system, and a container needs neither pymon's settings nor the
-recording's directory. The socket is abstract: it has no file, and only this node can reach it.
+spool. The socket is abstract: it has no file, and only this node can reach it.
 """
 
 import math
@@ -22,14 +22,11 @@ from pymon.sampler.keeper_link import start_thread
 _MOST_PENDING_BYTES = 1 << 20
 _MOST_SENDERS = 512  # Well within the usual limit of 1024 descriptors
 _RETRY_EVERY_S = 0.1
-# Each write to NFS is a commit on the server, so lines are gathered for this long.
-_NFS_PAUSE_MS = 100
-_LARGE_BATCH_BYTES = 2048
 
 
 class Inbox:
     def __init__(self, launch: Launch, find_directory: Callable[[], Path | None]) -> None:
-        """`find_directory` returns the recording's directory, or None until that has been made."""
+        """`find_directory` returns the spool, or None until that has been made."""
         self._launch, self._find_directory = launch, find_directory
         self._journal: SharedJournal | None = None
         self._pending = bytearray()
@@ -68,18 +65,16 @@ class Inbox:
             if closing and not size:
                 self._closed.set()
                 return
-            if 0 < size < _LARGE_BATCH_BYTES and self._journal and self._journal.on_nfs:
-                self._wait_for(select.POLLRDHUP, _NFS_PAUSE_MS)
-            self._wait_for(select.POLLIN, None)
+            self._wait()
 
-    def _wait_for(self, event: int, timeout_ms: int | None) -> None:
+    def _wait(self) -> None:
         poll = select.poll()
         poll.register(self._wake_up, select.POLLIN)
         if self._has_room():
             poll.register(self._listener, select.POLLIN)
         for sender in self._senders:
-            poll.register(sender, event)
-        poll.poll(timeout_ms)
+            poll.register(sender, select.POLLIN)
+        poll.poll()
 
     def _receive(self) -> None:
         self._accept()

@@ -132,7 +132,7 @@ class JobProcesses:
         parent = self._known.get(stat.parent)
         ours = (
             self._own_pid in (pid, stat.parent)
-            or stat.name in (procfs.SAMPLER_NAME, procfs.KEEPER_NAME)
+            or stat.name in (procfs.SAMPLER_NAME, procfs.KEEPER_NAME, procfs.COURIER_NAME)
             or (parent is not None and parent.role == MONITOR)
             or procfs.is_signal_probe(pid, stat)
             or _is_extern_placeholder(pid, stat)

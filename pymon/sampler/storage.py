@@ -1,38 +1,29 @@
-"""Does all file work in one thread, so that a full or stalled file system stops no tick."""
+"""Writes to the spool in one thread, so that a full or slow disk stops no tick."""
 
-import contextlib
 import threading
-import time
 from collections import deque
 from pathlib import Path
 
 from pymon.config import Config
-from pymon.recording import access, destination, files, journal, layout, mounts
+from pymon.recording import access, files, journal, layout, spool
 from pymon.recording.journal import EventLog, Journal, Row, escape, lines
 from pymon.recording.launch import Launch
 from pymon.sampler import keeper_link
 from pymon.sampler.clock import Clock
-from pymon.sampler.job_description import describe_job, is_first_node
-from pymon.slurm import environment
 
-# The buffer counts toward the job's --mem. Eight GPUs at 5 s fill it in about three hours.
+# For when the spool is full. Eight GPUs at 5 s fill it in about three hours.
 BUFFER_BYTES = 4 << 20
 _SYNC_EVERY_S = 15.0
 _MOST_UNSYNCED_BYTES = 128 << 10  # They are held in memory until then.
 _RETRY_EVERY_S = 1.0
-_STALLED_AFTER_S = 10.0
-_SCONTROL_RETRY_PAUSES_S = (0.5, 1, 2, 5, 20, 60, 300)
 
 
 class Storage:
     def __init__(self, launch: Launch, site: Config, clock: Clock, log: EventLog) -> None:
-        self.job_description: Row = {}  # Empty until Slurm has answered
+        self.job_description: Row = {}  # Empty until the courier has put it in the spool
         self.node_description: Row | None = None  # Written with the next rows, if it has changed
         self._launch, self._config, self._clock, self._log = launch, site, clock, log
-        self._spooled = destination.spool_directory(launch, site) is not None
-        self.directory: Path | None = None  # None until it has been made
-        self._directory_mount: mounts.Mount | None = None
-        self._output_mount: mounts.Mount | None = None
+        self.directory: Path | None = None  # The spool. None until it has been made.
         self._journal: Journal | None = None
         self._start_ms = clock.start_ms
         self._node_written: Row | None = None
@@ -41,11 +32,9 @@ class Storage:
         self._waiting_bytes = self._dropped_rows = 0
         self._synced_at = 0.0
         self._awaiting_sync: list[threading.Event] = []
-        self._busy_since: float | None = None
         self._trouble: str | None = None
         self._closing = False
         self._work, self._closed = threading.Event(), threading.Event()
-        self._described: threading.Event | None = None
         keeper_link.start_thread(self._run)
 
     def gpus_are_shared(self) -> bool:
@@ -62,7 +51,6 @@ class Storage:
                 self._waiting_bytes -= len(dropped)
                 self._dropped_rows += dropped.count(b"\n")
         self._work.set()
-        self._report_stall(_STALLED_AFTER_S)
 
     def sync(self, timeout_s: float) -> bool:
         """Wait until the rows queued so far are on disk, and return whether they are."""
@@ -73,43 +61,19 @@ class Storage:
         return synced.wait(timeout_s)
 
     def close(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
         self._closing = True
         self._work.set()
-        if not self._closed.wait(timeout_s):
-            # A slow sync loses nothing: the kernel has the rows, and finishes by itself.
-            if self._waiting:
-                self._report_stall(0)
-        elif self._described:
-            self._described.wait(deadline - time.monotonic())
-
-    def _report_stall(self, after_s: float) -> None:
-        since = self._busy_since
-        if since is not None and time.monotonic() - since >= after_s:
-            self._report_trouble("the file system does not answer", self._output_is_elsewhere())
-
-    def _output_is_elsewhere(self) -> bool:
-        """Tell whether Slurm can write to the job's output while the recording's server is down.
-
-        If not, telling the user would leave slurmstepd unkillable, and Slurm would drain the node.
-        """
-        directory, output = self._directory_mount, self._output_mount
-        if self._launch.launcher == "run" and not environment.job_id():
-            return True
-        return bool(
-            directory and (not directory.server or (output and output.server != directory.server))
-        )
+        # A slow sync loses nothing: the kernel has the rows, and finishes by itself.
+        if not self._closed.wait(timeout_s) and self._waiting:
+            self._report_trouble("the file system does not answer")
 
     def _run(self) -> None:
-        self._busy_since = time.monotonic()
-        if not self._spooled:
-            self._config = destination.load_users_config()
-        self._report_settings()
+        for problem in self._config.problems:
+            self._log.add("config_ignored", problem)
+            keeper_link.send("warning", problem)
         while True:
             closing = self._closing
-            self._busy_since = time.monotonic()
             succeeded = self._try_to_store(closing)
-            self._busy_since = None
             if closing:
                 self._closed.set()
                 return
@@ -130,11 +94,17 @@ class Storage:
 
     def _store(self, closing: bool) -> None:
         journal = self._journal or self._open_journal()
+        if not self.job_description.get("nodes"):
+            job_file = layout.job_file(self._stream.directory, self._launch.attempt)
+            self.job_description = files.read_json_or_empty(job_file)
         if self.node_description is None:
             return
         self._write_node_file(self.node_description)
+        # Nothing leaves the bounded buffer until writing works. The job's end always gets room.
+        if not closing and (self._trouble or not journal.unsynced_bytes):
+            spool.require_room(self._stream.directory, self._most_bytes)
         if self._trouble:
-            journal.write(sync=True)  # Nothing leaves the bounded buffer until writing works.
+            journal.write(sync=True)
         with self._lock:
             journal.add(b"".join(self._waiting))
             self._waiting.clear()
@@ -156,8 +126,8 @@ class Storage:
             self._report_recovery(journal)
 
     def _open_journal(self) -> Journal:
-        self.directory = destination.prepare_directory(self._launch, self._config)
-        self._directory_mount = mounts.locate(self.directory)
+        self.directory = spool.prepare(self._launch, self._config)
+        self._most_bytes = spool.most_bytes(self.directory)
         self._stream = layout.Stream(
             self.directory,
             layout.safe_name(self._launch.node),
@@ -166,9 +136,6 @@ class Storage:
         )
         header = journal.header(self._launch.node, self._launch.attempt)
         self._journal = Journal(self._stream.journal, header.encode(errors="replace"))
-        if self._described is None and not self._launch.run_directory:
-            self._described = described = threading.Event()
-            keeper_link.start_thread(lambda: self._describe_job(described))
         return self._journal
 
     def _start_new_journal(self) -> None:
@@ -183,65 +150,27 @@ class Storage:
     def _write_node_file(self, node: Row) -> None:
         if node != self._node_written:
             access.make_subdirectory(self._stream.node_file.parent)
-            content = {**node, "start_ms": self._start_ms}
+            content = {**node, "start_ms": self._start_ms, "spool": str(self._stream.directory)}
             files.write_json(self._stream.node_file, content)
             self._node_written = node
 
-    def _describe_job(self, described: threading.Event) -> None:
-        if self._spooled and not is_first_node(self._launch):
-            described.set()
-            return
-        for pause_s in _SCONTROL_RETRY_PAUSES_S:
-            with contextlib.suppress(OSError):
-                self.job_description = describe_job(self._launch, self._stream.directory) or {}
-            described.set()
-            if self.job_description.get("nodes"):
-                break
-            time.sleep(pause_s)
-        error_file = self.job_description.get("error_file")
-        with contextlib.suppress(OSError):
-            if self._spooled and not error_file:
-                self._check_delivery()
-            elif not self._spooled and isinstance(error_file, str):
-                self._output_mount = mounts.locate(error_file)
-
-    def _check_delivery(self) -> None:
-        """Warn now if the spool cannot be delivered, since the sealer can only tell a batch job."""
-        if obstacle := destination.obstacle_to_delivery(self._launch):
-            keeper_link.send("trouble", obstacle)
-
-    def _report_trouble(self, cause: str, to_user: bool = True) -> None:
+    def _report_trouble(self, cause: str) -> None:
         with self._lock:
             if self._trouble:
                 return
             self._trouble = cause
-        if self._spooled:
-            directory = destination.spool_directory(self._launch, self._config)
-            fix = "Tell your admins"
-        else:
-            directory = destination.final_directory(self._launch, self._config)
-            option = "--dir" if self._launch.run_directory else "--gpu-monitor-dir"
-            fix = f"Fix that, or choose another directory with {option}"
-        message = f"nothing can be recorded in {directory}: {cause}. {fix}."
-        keeper_link.send("trouble" if to_user else "warning", message)
+        place = self.directory or "this node's spool"
+        keeper_link.send(
+            "trouble", f"nothing can be recorded in {place}: {cause}. Tell your admins."
+        )
 
     def _report_recovery(self, journal: Journal) -> None:
         with self._lock:
             trouble, self._trouble = self._trouble, None
             dropped, self._dropped_rows = self._dropped_rows, 0
-            self._busy_since = time.monotonic()
         cause = trouble or "the file system is too slow"
         message = f"The journal could not be written for a while ({cause}); {dropped} rows are lost"
         event = {"kind": "storage_trouble", "code": dropped, "message": escape(message)}
         journal.add(lines("events", self._clock.unix_ms(self._clock.now()), [event]).encode())
         keeper_link.send("recovered")
         journal.write(sync=False)
-
-    def _report_settings(self) -> None:
-        problems = list(self._config.problems)
-        directory = destination.final_directory(self._launch, self._config)
-        if reason := access.why_staff_cannot_read(directory, self._config):
-            problems.append(reason)
-        for problem in problems:
-            self._log.add("config_ignored", problem)
-            keeper_link.send("warning", problem)

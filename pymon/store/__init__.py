@@ -1,7 +1,7 @@
 """Finds jobs, seals their journals and loads them.
 
-Each function imports what it needs when it is called, so that the sealer can write its end marker
-and `pymon list` can finish without waiting for pyarrow.
+Each function imports what it needs when it is called, so that `pymon list` can finish
+without waiting for pyarrow.
 
 `pymon.api` describes the arguments `job`, `cluster` and `root`.
 """

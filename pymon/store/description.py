@@ -26,6 +26,7 @@ class Description:
     last_start_ms: int | None  # When the latest attempt was first seen running
     all_marked: bool  # Every node that the latest attempt sampled has its end marker
     marked_end: datetime | None
+    unfinished: dict[tuple[str, int], str]  # The spool of each node and attempt without a marker
     outcome_known: bool
     has_streams: bool
     damaged_files: tuple[str, ...]
@@ -72,9 +73,14 @@ def describe(directory: Path) -> Description:
     described = layout.described_streams(directory)
     streams = described or [stream for stream in list_streams(directory) if not stream.is_shared]
     streams.sort(key=lambda stream: (natural_order(stream.node), stream.attempt, stream.start_ms))
-    nodes = tuple(
-        node_of(stream, read(stream.node_file) if described else {}, markers) for stream in streams
-    )
+    contents = {stream: read(stream.node_file) if described else {} for stream in streams}
+    nodes = tuple(node_of(stream, content, markers) for stream, content in contents.items())
+    unfinished = {
+        key: content["spool"]
+        for stream, content in contents.items()
+        if isinstance(content.get("spool"), str)
+        if (key := (stream.node, stream.attempt)) not in markers
+    }
 
     attempt = max([0, *jobs, *(stream.attempt for stream in streams), *(key[1] for key in markers)])
     last_markers = {node: marker for (node, number), marker in markers.items() if number == attempt}
@@ -105,6 +111,7 @@ def describe(directory: Path) -> Description:
         last_start_ms=min(starts, default=None) or to_ms(job.start_time),
         all_marked=all_marked,
         marked_end=max(ends, default=None),
+        unfinished=unfinished,
         outcome_known=outcome_known,
         has_streams=bool(streams),
         damaged_files=tuple(damaged),
@@ -212,3 +219,6 @@ class Recording:
     moved_aside: bool = False
     notes: tuple[str, ...] = ()
     damaged_files: tuple[str, ...] = ()
+    # The ended attempts' nodes, as in file names, from which more rows may yet be delivered
+    awaited: frozenset[tuple[str, int]] = frozenset()
+    obstacle: str | None = None  # Why its directory cannot be written, if rows wait for that

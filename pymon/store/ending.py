@@ -1,4 +1,4 @@
-"""Finds the recordings of a job that is ending now, and waits briefly for all of its parts."""
+"""Finds the recordings of a job that is ending now, and waits for all of its parts."""
 
 import os
 import time
@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pymon.config import Config
+from pymon.errors import PymonError
 from pymon.recording import destination, files, layout
 from pymon.recording.launch import Launch
 from pymon.slurm import environment, queries
@@ -15,9 +16,11 @@ from pymon.store.description import Description, Recording, describe
 from pymon.store.lookup import locate
 from pymon.store.outcome import SLACK_MS, settle
 
-_WAIT_FOR_NODES_S = 5.0  # A node that has died never marks its end.
-_POLL_EVERY_S = 0.1
-_ASK_SLURM_AFTER_S = (0.0, 0.5, 1.5)  # Accounting hears of a job's end a moment after it.
+# A node that has died never marks its end. Somebody may be waiting for srun or salloc to return.
+_WAIT_FOR_NODES_S, _WAIT_AT_A_TERMINAL_S = 120.0, 30.0
+# Without an extern step, a node that has no files yet may never have been recorded.
+_WAIT_FOR_UNSEEN_NODES_S = 3.0
+_ASK_SLURM_AFTER_S = (0.0, 0.3, 0.7, 2.0, 5.0)  # Accounting hears of a job's end a moment after it.
 
 
 def ending_job(launch: Launch, config: Config) -> list[Recording]:
@@ -34,6 +37,8 @@ def ending_job(launch: Launch, config: Config) -> list[Recording]:
             break
     if not recordings or _goes_on(recordings[0]):
         return []
+    if launch.report_file and recordings[0].job.attempts - 1 > launch.attempt:
+        return []  # The last attempt's courier writes the report.
     return [replace(each, ended=True) for each in recordings]
 
 
@@ -44,16 +49,28 @@ def _goes_on(recording: Recording) -> bool:
 
 
 def _when_all_nodes_have_ended(launch: Launch, config: Config) -> list[Description]:
-    deadline = time.monotonic() + _WAIT_FOR_NODES_S
+    began = time.monotonic()
+    longest_s = _WAIT_FOR_NODES_S if launch.report_file else _WAIT_AT_A_TERMINAL_S
+    is_over = bool(launch.report_file)
     while True:
-        about = _describe(launch, config)
-        marked = {node.node for node in about.nodes if node.end_time} if about else set()
-        # Without a spool, a node that has no files here was not recorded, so it is not waited for.
-        if about and about.all_marked and (marked >= {*about.job.nodes} or not config.spool_dir):
-            return [about]
-        if time.monotonic() > deadline or not (about or _may_arrive(launch, config)):
-            return [about] if about else []
-        time.sleep(_POLL_EVERY_S if about else 5 * _POLL_EVERY_S)
+        about, waited_s = _describe(launch, config), time.monotonic() - began
+        if about and about.all_marked:
+            expects_all = any(node.launch == "extern" for node in about.nodes)
+            unseen = {*about.job.nodes} - {node.node for node in about.nodes}
+            if not unseen or (not expects_all and waited_s > _WAIT_FOR_UNSEEN_NODES_S):
+                return [about]
+        if not is_over and (waited_s > _WAIT_FOR_UNSEEN_NODES_S or (launch.unasked and not about)):
+            states = {row.state for row in queries.queue([launch.job_id]).rows}
+            if states & {"RUNNING", "SUSPENDED"} and waited_s > _WAIT_FOR_UNSEEN_NODES_S:
+                return []  # This is an `srun --jobid` from outside the job.
+            is_over = not states & {"RUNNING", "COMPLETING"}
+            if is_over and launch.unasked and not _describe(launch, config):
+                return []  # A site's default also asks for reports of unrecorded jobs.
+        if waited_s > longest_s:
+            if about or launch.unasked:
+                return [about] if about else []
+            raise PymonError("its recording has not arrived")
+        time.sleep(min(max(waited_s / 5, 0.1), 5.0))
 
 
 def _describe(launch: Launch, config: Config) -> Description | None:
@@ -65,16 +82,11 @@ def _describe(launch: Launch, config: Config) -> Description | None:
     return about if is_this_job and (about.has_streams or about.all_marked) else None
 
 
-def _may_arrive(launch: Launch, config: Config) -> bool:
-    """Tell whether a sealer may still be about to write the job's first files here."""
-    if launch.unasked and not config.spool_dir:
-        return False
-    return any(row.state == "COMPLETING" for row in queries.queue([launch.job_id]).rows)
-
-
 def ending_run(launch: Launch, config: Config) -> list[Recording]:
     """Return a `pymon run`'s recording. Of a step's tasks, only the last to end gets them all."""
     directory = Path(launch.run_directory or "")
+    if not directory.is_dir():  # The courier has diverted it.
+        directory = layout.job_directory(config.root, launch.cluster, launch.job_id)
     paths = [directory]
     if (tasks := environment.tasks_in_step()) > 1:
         step = environment.variable("SLURM_STEP_ID")

@@ -97,7 +97,9 @@ def task_directories(job: str | None, cluster: str | None, root: Folder | None) 
 
 def _is_about_to_end(recordings: list[Recording]) -> bool:
     unfinished = [
-        each.job for each in recordings if not each.ended or each.job.state == "COMPLETING"
+        each.job
+        for each in recordings
+        if not each.ended or each.job.state == "COMPLETING" or _is_being_delivered(each)
     ]
     # A job that asks about itself must not wait: Slurm is waiting for it.
     return bool(unfinished) and all(
@@ -105,6 +107,14 @@ def _is_about_to_end(recordings: list[Recording]) -> bool:
         and (job.state == "COMPLETING" or job.state in slurm.FINAL_STATES)
         for job in unfinished
     )
+
+
+def _is_being_delivered(recording: Recording) -> bool:
+    """Tell whether a busy node's last rows are likely to arrive in a moment."""
+    job = recording.job
+    is_recent = job.end_time and time.time() - job.end_time.timestamp() < missing.JUST_ENDED_S
+    is_awaited = any(attempt == job.attempts - 1 for _, attempt in recording.awaited)
+    return bool(is_recent and is_awaited and not recording.obstacle and job.state != "NODE_FAIL")
 
 
 def _catalog(cluster: str | None, root: Folder | None) -> Catalog:

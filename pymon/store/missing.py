@@ -1,5 +1,6 @@
 """Says why a job has no recording, and what to do."""
 
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -9,14 +10,14 @@ from pathlib import Path
 
 from pymon.config import load_config, user_name
 from pymon.errors import JobNotFoundError, JobNotReadyError
-from pymon.recording import layout
-from pymon.recording.files import read_json_or_empty
+from pymon.recording import files, layout, spool
 from pymon.slurm import commands, conf
 from pymon.slurm import queries as slurm
 from pymon.store.catalog import Catalog
 from pymon.store.description import Recording
+from pymon.store.undelivered import why_not_writable
 
-JUST_STARTED_S = 30
+JUST_STARTED_S = JUST_ENDED_S = 30
 
 _HOW_TO_RECORD = (
     "Submit with `sbatch --gpu-monitor job.sh`, or put `pymon run --` before the command."
@@ -64,9 +65,34 @@ def explain(
     # Of an array's tasks, the one that has come furthest says most.
     row = min(rows, key=lambda row: (not row.start_ms, row.start_ms))
     error = _still_to_come(job_id, row) or JobNotFoundError(_why_none(job_id, row, catalog))
+    error = _held_up(job_id, row, catalog) or error
     for name in other_clusters[:1]:
         error.args = (f"{error} For the job of the same id on {name}, add --cluster {name}.",)
     return error
+
+
+def _held_up(job_id: str, row: slurm.Row, catalog: Catalog) -> JobNotFoundError | None:
+    """Make the error for a job whose directory cannot be made."""
+    is_old = row.final and time.time() - (row.end_ms or 0) / 1000 > spool.KEEPS_DAYS * 86_400
+    is_usual = catalog.root == Path(os.path.abspath(load_config().root))
+    if not (is_usual and is_mine(row) and row.start_ms) or is_old:
+        return None
+    place = (catalog.root, row.cluster or layout.NO_CLUSTER, row.raw_id)
+    chosen = layout.read_pointer(layout.pending_pointer_file(*place))
+    directory = chosen or layout.job_directory(*place).parent
+    if obstacle := why_not_writable(directory):
+        status = f"Job {job_id} has no recording yet, as {directory} cannot be written: {obstacle}."
+    elif chosen:
+        status = f"Job {job_id} has no recording yet, as its nodes cannot write in {directory}."
+    else:
+        return None
+    advice = f"If it had --gpu-monitor, {_where_rows_wait()}"
+    return JobNotFoundError(f"{status} {advice}") if row.final else _not_ready(status, advice)
+
+
+def _where_rows_wait() -> str:
+    directory = load_config().spool_dir or spool.USUAL_DIRECTORY
+    return f"its rows wait on its nodes, under {directory}, and follow once that is fixed."
 
 
 def unknown(job_id: str, catalog: Catalog, answer: slurm.Answer | None = None) -> str:
@@ -89,6 +115,13 @@ def none_yet(catalog: Catalog) -> str:
 
 def without_samples(recording: Recording) -> JobNotFoundError:
     job = f"Job {recording.job.id}"
+    is_marked = bool(layout.numbered_files(recording.path / layout.ENDED))
+    if not is_marked and files.is_own(recording.path) and (why := why_not_writable(recording.path)):
+        status = f"{job} has no samples yet, as {recording.path} cannot be written: {why}."
+        advice = f"Nothing is lost: {_where_rows_wait()}"
+        if recording.ended:
+            return JobNotFoundError(f"{status} {advice}")
+        return _not_ready(status, advice)
     if recording.ended:
         return JobNotFoundError(
             f"{job} was monitored, but ended before its first sample. If it ran for more than a "
@@ -129,12 +162,6 @@ def _still_to_come(job_id: str, row: slurm.Row) -> JobNotReadyError | None:
         return _not_ready(
             f"Job {job_id} is pending{reason}.", "Nothing is recorded yet. Try again once it runs."
         )
-    if load_config().spool_dir:
-        return _not_ready(
-            f"Job {job_id} is still running, and this site keeps recordings on the nodes until "
-            "the job ends.",
-            f"If it was submitted with --gpu-monitor, try again then. {_how_to_attach(row)}",
-        )
     if row.state == "CONFIGURING" or time.time() - (row.start_ms or 0) / 1000 < JUST_STARTED_S:
         return _not_ready(
             f"Job {job_id} has only just started, and has no recording yet.",
@@ -161,19 +188,11 @@ def _why_none(job_id: str, row: slurm.Row, catalog: Catalog) -> str:
         return f"{none}. If it had --gpu-monitor, {_WHERE_FAULTS_GO}.{too_young} " + _how_to_attach(
             row
         )
-    if not load_config().spool_dir:
-        return (
-            f"{none}: most likely it was submitted without --gpu-monitor. {_HOW_TO_RECORD} "
-            f"If it had the flag, {_WHERE_FAULTS_GO}.{too_young}"
-        )
-    cluster = row.cluster or layout.NO_CLUSTER
-    note = read_json_or_empty(layout.undelivered_file(catalog.root, cluster, row.raw_id))
-    if isinstance(end_ms := note.get("end_ms"), int) and end_ms >= (row.submit_ms or 0):
-        return f"{job} was recorded, but {note.get('message')}"
+    if time.time() - (row.end_ms or 0) / 1000 < JUST_ENDED_S:
+        too_young += " The rows of a busy node can take a little longer to arrive."
     return (
-        f"{none}. If it had --gpu-monitor, the recording could not be delivered and waits on the "
-        "job's nodes. Your next monitored job on a node delivers it: "
-        f"srun -w NODE --gpu-monitor true. If it had not: {_HOW_TO_RECORD}"
+        f"{none}: most likely it was submitted without --gpu-monitor. {_HOW_TO_RECORD} "
+        f"If it had the flag, {_WHERE_FAULTS_GO}.{too_young}"
     )
 
 

@@ -16,6 +16,7 @@ from pymon.recording import files, layout
 from pymon.slurm import conf, environment
 from pymon.slurm import queries as slurm
 from pymon.store.description import Description, Recording, to_ms, to_time
+from pymon.store.undelivered import Undelivered
 
 # How far a node's clock may be from the controller's, and how long processes may take to die.
 SLACK_MS = 300_000
@@ -108,52 +109,69 @@ class _SlurmQuery:
 def settle(descriptions: Sequence[Description]) -> list[Recording]:
     """Decide for each job whether and how it has ended."""
     query = _SlurmQuery([job for job in descriptions if job.slurm_id and not job.outcome_known])
-    return [_settle(about, query) for about in descriptions]
+    undelivered = Undelivered()
+    return [_settle(about, query, undelivered) for about in descriptions]
 
 
-def _settle(about: Description, query: _SlurmQuery) -> Recording:
+def _settle(about: Description, query: _SlurmQuery, undelivered: Undelivered) -> Recording:
     notes: list[str] = []
+    is_final = False
     if about.outcome_known:
         job, ended = about.job, True
     elif about.is_run:
         job, ended = _settle_run(about, query, notes)
     elif about.slurm_id:
-        job, ended = _settle_job(about, query, notes)
+        job, ended, is_final = _settle_job(about, query, notes)
     else:
         job, ended = about.job, about.all_marked
     if about.moved_aside:
         notes.append(f"A later job has taken this one's id. This is the one in {about.path}.")
-    job = _with_times(job, about, ended)
+    timed = _with_times(job, about, ended)
+    awaited, obstacle, waiting = undelivered.examine(about, timed, ended)
+    if is_final and not obstacle:
+        _keep_outcome(about, job)
+    if about.is_run and ended and not about.outcome_known and not obstacle:
+        notes.append(
+            "`pymon run` was killed, or its machine stopped, before it could note the outcome."
+        )
     return Recording(
-        about.path, job, about.nodes, ended, about.moved_aside, tuple(notes), about.damaged_files
+        about.path,
+        timed,
+        about.nodes,
+        ended,
+        about.moved_aside,
+        (*notes, *waiting),
+        about.damaged_files,
+        awaited,
+        obstacle,
     )
 
 
-def _settle_job(about: Description, query: _SlurmQuery, notes: list[str]) -> tuple[Job, bool]:
+def _settle_job(about: Description, query: _SlurmQuery, notes: list[str]) -> tuple[Job, bool, bool]:
+    """Return the job, whether it has ended, and whether that is Slurm's last word on it."""
     queued = None if about.moved_aside else query.queued(about)
     # A job that is being requeued is COMPLETING too, but its restart count has gone up.
     ending = queued and queued.state == "COMPLETING" and not _is_requeued(queued, about)
     if queued and not queued.final and not ending:
         if queued.state == "PENDING":
             notes.append("The job was requeued and waits to run again.")
-        return _with_history(about, queued, query), False
+        return _with_history(about, queued, query), False, False
     accounted = query.accounted(about)
     row = accounted if accounted and (accounted.final or not queued) else queued
     job = _with_history(about, row, query) if row else about.job
     if queued and not queued.final:
         # A node that is still emptying its spool has no files here yet.
         marked = {node.node for node in about.nodes if node.end_time}
-        return job, about.all_marked and marked.issuperset(job.nodes)
+        return job, about.all_marked and marked.issuperset(job.nodes), False
     long_over = bool(row and row.final and row.end_ms and row.end_ms < _now_ms() - SLACK_MS)
     confirmed = bool(queued) or about.moved_aside or long_over or query.has_forgotten(about)
     if row and row.final:
-        if confirmed and (row is accounted or query.accounting.absent):
-            _keep_outcome(about, job)
-        return job, confirmed or about.all_marked
+        is_final = confirmed and (row is accounted or query.accounting.absent)
+        return job, confirmed or about.all_marked, is_final
     if row and not confirmed and (row.state == "PENDING" or not about.all_marked):
-        return job, False
+        return job, False, False
     notes.append(_why_unknown(about, query, ended=confirmed or about.all_marked))
-    return about.job, confirmed or about.all_marked
+    return about.job, confirmed or about.all_marked, False
 
 
 def _settle_run(about: Description, query: _SlurmQuery, notes: list[str]) -> tuple[Job, bool]:
@@ -175,9 +193,6 @@ def _settle_run(about: Description, query: _SlurmQuery, notes: list[str]) -> tup
         if not (row and row.final and row.end_ms and row.end_ms < _now_ms() - SLACK_MS):
             notes.append(_why_unknown(about, query, ended=False))
             return about.job, False
-    notes.append(
-        "`pymon run` was killed, or its machine stopped, before it could note the outcome."
-    )
     return about.job, True
 
 

@@ -97,7 +97,7 @@ class _Directory:
             notes.append(f"A later pymon recorded more than this one reads: {names}.")
         notes += [
             f"Only the start of {node}'s journal has arrived from its spool. The rest follows "
-            "when your next monitored job there ends."
+            "with your next monitored job there."
             for node in sorted(self._arriving)
         ]
         return Quality(sum(self._skipped.values()), tuple(sorted(self._damaged)), tuple(notes))

@@ -1,4 +1,4 @@
-"""Sends lines to the sampler. Where none listens, a thread writes them to the journal instead.
+"""Sends lines to the sampler. Where none listens, a thread writes them to the spool instead.
 
 A signal handler may re-enter `send` at any point, so it holds no lock. It uses only operations that
 Python does in one step: those of a deque, a SimpleQueue and a socket.
@@ -18,15 +18,15 @@ from queue import Empty, SimpleQueue
 
 from pymon import procfs
 from pymon.config import load_config
-from pymon.recording import destination, files, inbox, layout, mounts
-from pymon.recording.journal import SharedJournal
+from pymon.recording import inbox, layout, spool
+from pymon.recording.journal import SharedJournal, event_lines
 from pymon.recording.launch import RUN_DIRECTORY_VARIABLE, Launch
 from pymon.slurm import environment
 from pymon.training import raised_by_signal_handler
 
 _TIMEOUT_S = 0.1
 _FIRST_AND_LAST_TIMEOUT_S = 1.0
-_MOST_WAITING = 10_000
+_MOST_WAITING = 10_000  # Beyond these, the oldest calls are dropped, and an event counts them.
 # The sampler starts a moment after the job's first line has begun.
 _SAMPLER_STARTS_WITHIN_S = 3.0
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 30.0
@@ -34,7 +34,8 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 30.0
 
 class _Outbox:
     def __init__(self) -> None:
-        self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[bytes] = deque()
+        self._dropped = 0
         self._sampler: socket.socket | None = None
         self._journal: SharedJournal | None = None
         self._unwritten = bytearray()
@@ -48,11 +49,12 @@ class _Outbox:
         """Wait until the lines are handed over, so that a kill loses nothing; but only briefly."""
         self._waiting.extend(_messages(text.encode(errors="replace")))
         self._offer_to_sampler()
+        with contextlib.suppress(IndexError):
+            while len(self._waiting) > _MOST_WAITING:
+                self._dropped += _count_rows(self._waiting.popleft())
         if self._waiting and not self._is_behind:
             timeout_s, self._timeout_s = self._timeout_s, _TIMEOUT_S
             self._ask_thread(timeout_s)
-            # Writing to NFS takes milliseconds, which training should not spend at every step.
-            self._is_behind |= bool(self._journal and self._journal.on_nfs)
 
     def flush(self) -> None:
         """Hand over what is left as the process exits, and wait until it is written."""
@@ -104,6 +106,10 @@ class _Outbox:
     def _take_message(self) -> bytes:
         """Join the oldest lines into one message. It is empty if none wait."""
         message = b""
+        if dropped := self._dropped:
+            self._dropped -= dropped
+            text = f"{dropped} logged rows are lost, as nothing took them for too long"
+            return event_lines("storage_trouble", text, dropped).encode()
         with contextlib.suppress(IndexError):
             while len(message) <= inbox.LARGEST_MESSAGE // 2:
                 following = self._waiting.popleft()
@@ -158,6 +164,13 @@ class _Outbox:
             self._journal.append(self._unwritten)
 
 
+def _count_rows(message: bytes) -> int:
+    """Count a message's rows. One that tells of lost rows stands for those."""
+    if message.startswith(b"#events"):
+        return int(message.split(b"\t")[-2])
+    return sum(not line.startswith(b"#") for line in message.splitlines())
+
+
 def _messages(lines: bytes) -> list[bytes]:
     if len(lines) <= inbox.LARGEST_MESSAGE:
         return [lines]
@@ -208,37 +221,13 @@ def _own_run() -> str | None:
 
 
 def _open_journal() -> SharedJournal | None:
-    """Open the live recording's journal, if there is one. This waits for the file system."""
-    for directory in _possible_directories():
-        mounts.locate(directory)
-        if (attempt := _live_attempt(directory, environment.node())) is not None:
-            return SharedJournal(directory, environment.node(), attempt)
-    return None
-
-
-def _possible_directories() -> list[Path]:
-    if own := _own_run():
-        return [Path(own)]
-    if not (job_id := environment.job_id()):
-        return []
-    job = Launch(job_id, environment.variable("SLURM_CLUSTER_NAME") or layout.NO_CLUSTER)
-    if spool := destination.spool_directory(job, load_config(with_users_file=False)):
-        return [spool]
-    root = destination.load_users_config().root
-    mounts.locate(root)
-    elsewhere = layout.read_pointer(layout.pointer_file(root, job.cluster, job_id))
-    return [layout.job_directory(root, job.cluster, job_id), *filter(None, [elsewhere])]
-
-
-def _live_attempt(directory: Path, node: str) -> int | None:
-    """Return the running attempt. A new journal for an ended one would hide its Parquet."""
-    if not files.is_own(directory):
+    """Open the journal in this job's spool, if it has one and has not ended."""
+    job_id, node = environment.job_id(), environment.node()
+    if run := _own_run():
+        job = Launch(Path(run).name, Path(run).parent.name, node, run_directory=run)
+    elif job_id:
+        job = Launch(job_id, environment.variable("SLURM_CLUSTER_NAME") or layout.NO_CLUSTER, node)
+    else:
         return None
-    streams = layout.described_streams(directory)
-    # `pymon run` makes its directory before its command starts, and its sampler a moment after.
-    attempt = max((stream.attempt for stream in streams), default=0)
-    markers = layout.numbered_files(directory / layout.ENDED)
-    ended_nodes = {name for name, number in markers if number == attempt}
-    sampled_here = any(stream.node == layout.safe_name(node) for stream in streams)
-    has_ended = layout.safe_name(node) in ended_nodes or (ended_nodes and not sampled_here)
-    return None if has_ended else attempt
+    found = spool.find_live(job, load_config(with_users_file=False))
+    return SharedJournal(found[0], node, found[1]) if found else None

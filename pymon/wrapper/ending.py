@@ -32,7 +32,8 @@ def _descendants(spared: Collection[int | None]) -> list[int]:
         return []  # /proc belongs to another PID namespace, so its numbers are not ours to signal.
     children: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        if pid not in spared and (stat := procfs.read_stat(pid)) and stat.running:
+        stat = None if pid in spared else procfs.read_stat(pid)
+        if stat and stat.running and stat.name != procfs.COURIER_NAME:
             children.setdefault(stat.parent, []).append(pid)
     family = children.pop(os.getpid(), [])
     for pid in family:

@@ -8,8 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 
-import pymon
-from pymon.recording.launch import Launch, is_launch_variable
+from pymon.recording.launch import Launch, is_launch_variable, python_command_line
 from pymon.wrapper import kernel
 
 # These limits, and the wording of the reasons for a restart, are those of spank/keeper/keeper.c.
@@ -112,7 +111,9 @@ class Keeper:
         self._silent_s, self._allowed_silence_s = 0.0, START_TIMEOUT_S
         self._polled_at = time.monotonic()
         try:
-            self.pid = _spawn([its_input, its_output, its_output, self._crash_marker], launch)
+            self.pid = spawn(
+                _SAMPLER, [its_input, its_output, its_output, self._crash_marker], launch
+            )
         except OSError as error:
             self._warn(f"recording has stopped, because no sampler can be started: {error}")
         finally:
@@ -152,22 +153,28 @@ class Keeper:
             self._reason = line.strip()
 
 
-def _spawn(descriptors: list[int], launch: Launch) -> int:
-    """Start the sampler with these as its descriptors 0 to 3, and return its pid."""
+def spawn(statement: str, descriptors: list[int], launch: Launch, outlives_us: bool = False) -> int:
+    """Start Python with these as its first descriptors, and return the pid of our child.
+
+    With `outlives_us`, that child only starts it, and exits at once.
+    """
     # An outer `pymon run`, or a profiler, meant the variables that are left out for the command.
     environment = {
         name: value
         for name, value in os.environ.items()
         if not is_launch_variable(name) and name != "LD_PRELOAD"
     } | launch.to_environ()
-    arguments = python_command_line(_SAMPLER)
+    arguments = python_command_line(statement)
     parent = os.getpid()
     pid = os.fork()
     if pid:
         return pid
     try:
         os.setsid()  # Out of reach of the terminal's signals
-        kernel.die_with(parent)
+        if not outlives_us:
+            kernel.die_with(parent)
+        elif os.fork():
+            os._exit(0)
         os.chdir("/")  # So that it keeps no mount busy
         copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, len(descriptors)) for fd in descriptors]
         for wanted, descriptor in enumerate(copies):
@@ -179,20 +186,3 @@ def _spawn(descriptors: list[int], launch: Launch) -> int:
         os.write(2, f"{error}\n".encode(errors="replace"))
     finally:
         os._exit(1)
-
-
-def python_command_line(statement: str) -> list[str]:
-    """Build the command that runs a statement in a Python that the user's project cannot disturb.
-
-    `-I -S` keeps the current directory off the import path, but also pymon, so the path is passed.
-    """
-    needs_home = "PYTHONHOME" in os.environ and not sys.flags.ignore_environment
-    flags = ["-P" if needs_home else "-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
-    code = f"import sys; sys.path[:] = {_import_path()!a}; {statement}"
-    return [sys.executable, *flags, "-c", code]
-
-
-def _import_path() -> list[str]:
-    path = [entry for entry in sys.path if os.path.isabs(entry)]
-    home = os.path.dirname(os.path.dirname(os.path.abspath(pymon.__file__)))
-    return path if home in path else [*path, home]

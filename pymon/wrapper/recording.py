@@ -1,4 +1,4 @@
-"""Creates, ends and discards a run's recording. Any of it can hang, so it runs in a child."""
+"""Names, describes and ends a run's recording."""
 
 import contextlib
 import os
@@ -8,17 +8,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from pymon import limits
-from pymon.config import Config, expand, load_config, user_name
-from pymon.errors import PymonError
-from pymon.recording import access, destination, files, layout
+from pymon.config import Config, expand, user_name
+from pymon.recording import access, destination, files, layout, spool
 from pymon.recording.launch import Launch
 from pymon.slurm import environment
 from pymon.slurm.conf import local_cluster
 
 _CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
-# Sealing loads pyarrow, which must not be what pushes a small job over its limit.
-_RAM_FOR_SEALING_MIB = 512
 
 
 class Options(NamedTuple):
@@ -30,12 +26,11 @@ class Options(NamedTuple):
     report: bool
 
 
-def begin(name: str, root: str, options: Options) -> tuple[Launch, tuple[str, ...]]:
-    """Create and describe the recording. Return its launch, and any mistakes in the settings."""
-    config = load_config()._replace(spool_dir=None)  # No epilog would come to empty the spool.
-    start_ms = time.time_ns() // 1_000_000
+def plan(root: str, options: Options, config: Config) -> tuple[Launch, tuple[str, ...]]:
+    """Return the run's launch, with the id that it would like, and any mistakes in the settings."""
+    began_s = int(time.time())
     slurm_id, (job_gpus, hinted_gpus) = environment.job_id(), environment.gpu_numbers()
-    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(start_ms // 1000))
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(began_s))
     idle, problems = options.idle, config.problems
     if idle.endswith(",cancel") and environment.has_other_ranks():
         idle = idle.removesuffix(",cancel")
@@ -46,7 +41,7 @@ def begin(name: str, root: str, options: Options) -> tuple[Launch, tuple[str, ..
         job_id=layout.run_id(slurm_id, stamp, environment.task_among_several()),
         cluster=(slurm_id and local_cluster()) or layout.NO_CLUSTER,
         node=environment.node(),
-        began_s=start_ms // 1000,
+        began_s=began_s,
         interval_ms=options.interval_ms,
         launcher="run",
         stacks=options.stacks if config.stacks else "off",
@@ -54,36 +49,57 @@ def begin(name: str, root: str, options: Options) -> tuple[Launch, tuple[str, ..
         job_gpus=job_gpus,
         step_gpus=hinted_gpus,
         cuda_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        chosen_root=os.path.abspath(expand(root)) if root else None,
     )
-    try:
-        if root:
-            launch = launch._replace(chosen_root=os.path.abspath(expand(root)))
-        launch, directory = _claim_directory(launch, config)
-        description = {
-            "id": launch.job_id,
-            "raw_id": launch.job_id,
-            "cluster": launch.cluster,
-            "name": name,
-            "user": user_name(),
-            "account": environment.variable("SLURM_JOB_ACCOUNT"),
-            "partition": environment.variable("SLURM_JOB_PARTITION"),
-            "nodes": [launch.node],
-            "start_ms": start_ms,
-        }
-        if environment.task_among_several() is not None:
-            description["step"] = environment.variable("SLURM_STEP_ID")
-        files.write_json(layout.job_file(directory, launch.attempt), description)
-    except OSError as error:
-        raise PymonError(
-            f"{root or config.root} cannot be written ({error.strerror}). "
-            "Choose another directory with --dir."
-        ) from error
-    return launch._replace(run_directory=str(directory)), problems
+    return launch, problems
 
 
-def end(launch: Launch, status: int, end_ms: int) -> str:
-    """Write the end marker, and return the line that tells the user what was recorded."""
-    directory = _directory(launch)
+def claim(wanted: Launch, name: str, config: Config) -> Launch:
+    """Choose an id that no other run has, and make its directory. This can hang, or fail."""
+    roots = {os.path.realpath(root) for root in (config.root, wanted.chosen_root) if root}
+    launch, count = wanted, 1
+    while True:
+        places = [layout.job_directory(root, launch.cluster, launch.job_id) for root in roots]
+        with contextlib.ExitStack() as reservations:
+            if all(_reserve(str(place), config, reservations) for place in sorted(places)):
+                directory = destination.prepare_directory(launch, config)
+                _describe(launch, name, directory)
+                return launch._replace(run_directory=str(directory))
+        count += 1
+        launch = wanted._replace(job_id=f"{wanted.job_id}-{count}")
+
+
+def without_claim(wanted: Launch, config: Config) -> Launch:
+    """Choose an id that is unique by chance, for when the recording's place cannot be written."""
+    launch = wanted._replace(job_id=f"{wanted.job_id}-{os.urandom(3).hex()}")
+    return launch._replace(run_directory=str(destination.final_directory(launch, config)))
+
+
+def begin(launch: Launch, name: str, site: Config) -> Path:
+    """Make the run's spool, describe the run there, and return it. Raises OSError."""
+    _describe(launch, name, directory := spool.prepare(launch, site))
+    return directory
+
+
+def _describe(launch: Launch, name: str, directory: Path) -> None:
+    description = {
+        "id": launch.job_id,
+        "raw_id": launch.job_id,
+        "cluster": launch.cluster,
+        "name": name,
+        "user": user_name(),
+        "account": environment.variable("SLURM_JOB_ACCOUNT"),
+        "partition": environment.variable("SLURM_JOB_PARTITION"),
+        "nodes": [launch.node],
+        "start_ms": time.time_ns() // 1_000_000,
+    }
+    if environment.task_among_several() is not None:
+        description["step"] = environment.variable("SLURM_STEP_ID")
+    files.write_json(layout.job_file(directory, launch.attempt), description)
+
+
+def end(launch: Launch, directory: Path, status: int, end_ms: int) -> str:
+    """Write the end marker in the spool. Return the line that tells the user what was recorded."""
     number = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
     state = "CANCELLED" if number in _CANCELLING else "FAILED" if status else "COMPLETED"
     code = None if number else os.WEXITSTATUS(status)
@@ -93,38 +109,10 @@ def end(launch: Launch, status: int, end_ms: int) -> str:
     return recorded and f"{recorded}. See: pymon summary {launch.job_id}"
 
 
-def seal(launch: Launch) -> None:
-    ram_mib = environment.ram_per_task_mib()
-    if ram_mib is None or ram_mib >= _RAM_FOR_SEALING_MIB:
-        limits.bound_libraries()
-        from pymon import store
-
-        store.seal_folder(_directory(launch))
-
-
-def discard(launch: Launch) -> None:
-    """Remove the recording of a command that never started, so a typo is not the latest job."""
-    shutil.rmtree(_directory(launch))
-    if launch.chosen_root:
-        os.unlink(layout.pointer_file(load_config().root, launch.cluster, launch.job_id))
-
-
-def _directory(launch: Launch) -> Path:
-    assert launch.run_directory
-    return Path(launch.run_directory)
-
-
-def _claim_directory(wanted: Launch, config: Config) -> tuple[Launch, Path]:
-    """Choose an id that no other run has, wherever it is stored, and make its directory."""
-    roots = {os.path.realpath(root) for root in (config.root, wanted.chosen_root) if root}
-    launch, count = wanted, 1
-    while True:
-        places = [layout.job_directory(root, launch.cluster, launch.job_id) for root in roots]
-        with contextlib.ExitStack() as reservations:
-            if all(_reserve(str(place), config, reservations) for place in sorted(places)):
-                return launch, destination.prepare_directory(launch, config)
-        count += 1
-        launch = wanted._replace(job_id=f"{wanted.job_id}-{count}")
+def discard(launch: Launch, config: Config) -> None:
+    """Take back the claim of a command that never started, so a typo is not the latest job."""
+    layout.pointer_file(config.root, launch.cluster, launch.job_id).unlink(missing_ok=True)
+    shutil.rmtree(destination.final_directory(launch, config))
 
 
 def _reserve(directory: str, config: Config, reservations: contextlib.ExitStack) -> bool:

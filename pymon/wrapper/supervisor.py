@@ -1,28 +1,33 @@
 """Runs the process that lives as long as the command: it relays signals and keeps the sampler.
 
-It keeps all signals blocked and takes them one at a time. Whatever touches the recording's file
-system, which may hang, or loads pyarrow, is left to a short-lived child with a timeout.
+It keeps all signals blocked and takes them one at a time. Whatever touches a shared file system,
+which may hang, is left to the courier or to a short-lived child with a timeout.
 """
 
 import contextlib
+import math
 import os
 import pickle
+import shutil
 import signal
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import NoReturn, TypeVar
+from pathlib import Path
+from typing import NamedTuple, NoReturn, TypeVar
 
+from pymon.config import Config, load_config, site_file
 from pymon.errors import PymonError
-from pymon.recording.launch import Launch
+from pymon.recording.launch import Launch, Notice, python_command_line
 from pymon.wrapper import command, ending, keeper, kernel, recording
 from pymon.wrapper.command import say
+from pymon.wrapper.courier import CourierLink
 from pymon.wrapper.signals import SignalProbe, SignalRelay
 
 _POLL_EVERY_S = 1
-_FILE_WORK_TIMEOUT_S = 20.0
-_SEALING_TIMEOUT_S = 60.0
+# A stalled file system holds up the command's start and its exit for no longer than these.
+_START_TIMEOUT_S, _DELIVERY_TIMEOUT_S = 1.0, 3.0
+_SEALING_TIMEOUT_S = 10.0
 _SAMPLER_START_TIMEOUT_S = 15.0
-_REPORT_TIMEOUT_S = 15.0
 # Once one of these signals is pending, a child gets only this much time in all.
 _QUIT_SIGNALS, _QUIT_TIMEOUT_S = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}, 2.0
 
@@ -31,6 +36,12 @@ _Result = TypeVar("_Result")
 
 class _ChildError(Exception):
     """A child process failed or timed out."""
+
+
+class _Run(NamedTuple):
+    launch: Launch
+    config: Config
+    spool: Path
 
 
 def become_supervisor(
@@ -56,7 +67,7 @@ def become_supervisor(
         "from pymon.wrapper.kernel import set_process_name; set_process_name('pymon'); "
         f"from pymon.wrapper.supervisor import main; main({descriptor})"
     )
-    line = [*keeper.python_command_line(statement), "pymon", "run"]
+    line = [*python_command_line(statement), "pymon", "run"]
     reason = kernel.execute([os.fsencode(word) for word in line], command.original_environment())
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     raise PymonError(f"Python ({line[0]!r}) cannot be started again: {os.strerror(reason)}.")
@@ -72,48 +83,64 @@ def main(request_descriptor: int) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     kernel.adopt_orphans()
     name = name or os.path.basename(arguments[0])
-    launch = _begin(os.fsdecode(name), os.fsdecode(root), options)
+    run = _begin(os.fsdecode(name), os.fsdecode(root), options)
 
     probe = SignalProbe()
     try:
-        pid = command.start(arguments, launch, blocked, ignored)
+        pid = command.start(arguments, run.launch if run else None, blocked, ignored)
     except PymonError as error:
         say(str(error))
         probe.stop()
-        if launch:
+        if run:
+            shutil.rmtree(run.spool, ignore_errors=True)
             with contextlib.suppress(_ChildError):
-                _run_in_child(lambda: recording.discard(launch))
+                _run_in_child(lambda: recording.discard(run.launch, run.config))
         os._exit(error.exit_code)
     relay = SignalRelay(pid, probe)
     command.release_inherited_descriptors()
-    sampler = keeper.Keeper(say, command.write_line)
-    if launch:
-        sampler.start(launch)
+    sampler, courier = keeper.Keeper(say, command.write_line), None
+    if run:
+        courier = CourierLink(run.launch, say, command.write_line)
+        sampler.start(run.launch)
 
-    status = _wait_for_command(pid, relay, sampler, probe)
+    status = _wait_for_command(pid, relay, sampler, courier, probe)
     end_ms = time.time_ns() // 1_000_000
     probe.stop()
-    if launch:
+    if run and courier:
         _stop_sampler(sampler)
-        _finish(launch, status, end_ms)
-        if options.report:
-            _report(launch)
+        if _finish(run, courier, status, end_ms) and options.report:
+            _report(run.launch)
     command.exit_like(status)
 
 
-def _begin(name: str, root: str, options: recording.Options) -> Launch | None:
+def _begin(name: str, root: str, options: recording.Options) -> _Run | None:
+    site = load_config(with_users_file=False)
     try:
-        launch, problems = _run_in_child(lambda: recording.begin(name, root, options))
-    except _ChildError as error:
-        say(f"the command runs, but is not recorded: {error}")
+        config = _run_in_child(load_config)
+    except _ChildError:
+        config = site
+    launch, problems = recording.plan(root, options, config)
+    try:
+        launch = _run_in_child(lambda: recording.claim(launch, name, config))
+    except _ChildError:
+        launch = recording.without_claim(launch, config)
+    launch = launch._replace(root_pid=os.getpid())
+    try:
+        directory = recording.begin(launch, name, site)
+    except OSError as error:
+        say(f"the command runs, but is not recorded: {error}. Set spool_dir in {site_file()}.")
         return None
     for problem in problems:
         say(problem)
-    return launch._replace(root_pid=os.getpid())
+    return _Run(launch, config, directory)
 
 
 def _wait_for_command(
-    command_pid: int, relay: SignalRelay, sampler: keeper.Keeper, probe: SignalProbe
+    command_pid: int,
+    relay: SignalRelay,
+    sampler: keeper.Keeper,
+    courier: CourierLink | None,
+    probe: SignalProbe,
 ) -> int:
     """Relay signals and watch the sampler until the command ends. Return its wait status."""
     while True:
@@ -128,6 +155,8 @@ def _wait_for_command(
                 probe.child_ended(pid)
         relay.stop_with_command()
         sampler.poll()
+        if courier:
+            courier.poll()
         if sampler.cancel_asked:
             sampler.cancel_asked = False
             sampler.flush()
@@ -137,6 +166,8 @@ def _wait_for_command(
         if received and not (received.number == signal.SIGCHLD and received.code > 0):
             if received.number not in (signal.SIGWINCH, signal.SIGCONT):
                 sampler.flush()
+                if courier:
+                    courier.hurry()
             relay.pass_on(received)
 
 
@@ -160,29 +191,42 @@ def _stop_sampler(sampler: keeper.Keeper) -> None:
             say(f"the sampler was killed, so the recording's end may be missing: {error}")
 
 
-def _finish(launch: Launch, status: int, end_ms: int) -> None:
+def _finish(run: _Run, courier: CourierLink, status: int, end_ms: int) -> bool:
+    """End the recording, and return whether it has been delivered."""
     try:
-        message = _run_in_child(lambda: recording.end(launch, status, end_ms))
-    except _ChildError as error:
-        say(f"the command's end could not be recorded: {error}")
-        return
-    # If this fails nothing is lost: the first reader seals the journal.
+        message = recording.end(run.launch, run.spool, status, end_ms)
+    except OSError as error:
+        message = f"the command's end could not be recorded: {error}"
+    courier.end()
+    began = time.monotonic()
+
+    def must_quit() -> bool:
+        is_late = time.monotonic() > began + _QUIT_TIMEOUT_S
+        return is_late and bool(signal.sigpending() & _QUIT_SIGNALS)
+
+    if courier.wait_for(Notice.DELIVERED, _DELIVERY_TIMEOUT_S, must_quit):
+        # If sealing is cut short nothing is lost: the first reader seals the journal.
+        courier.wait_for(Notice.RELEASED, _SEALING_TIMEOUT_S, must_quit)
+        say(message)
+        return True
+    waiting = f"The last rows wait in {run.spool} until {run.launch.run_directory} can be written."
+    # Standard error may lie on the same file system.
     with contextlib.suppress(_ChildError):
-        _run_in_child(lambda: recording.seal(launch), _SEALING_TIMEOUT_S)
-    say(message)
+        _run_in_child(lambda: say(f"{waiting} See: pymon summary {run.launch.job_id}"), keep=(2,))
+    return False
 
 
 def _report(launch: Launch) -> None:
     """Run the module that the plugin runs too. Its stderr is the user's."""
-    line = keeper.python_command_line("from pymon.cli.job_report import main; main()")
+    line = python_command_line("from pymon.cli.job_report import main; main()")
     try:
         pid = os.posix_spawn(line[0], line, {**os.environ, **launch.to_environ()})
-        _wait_or_kill(pid, _REPORT_TIMEOUT_S)
+        _wait_or_kill(pid, math.inf)
     except (OSError, _ChildError) as error:
         say(f"there is no report: {error}")
 
 
-def _run_in_child(work: Callable[[], _Result], timeout_s: float = _FILE_WORK_TIMEOUT_S) -> _Result:
+def _run_in_child(work: Callable[[], _Result], keep: Collection[int] = ()) -> _Result:
     """Fork, and return what `work` returns in the child. Raises _ChildError."""
     try:
         with open(kernel.memory_file("pymon-result"), "w+b") as file:
@@ -190,11 +234,11 @@ def _run_in_child(work: Callable[[], _Result], timeout_s: float = _FILE_WORK_TIM
             if (pid := os.fork()) == 0:
                 try:
                     kernel.die_with(parent)
-                    pickle.dump(_result_or_error(work), file)
+                    pickle.dump(_result_or_error(work, keep), file)
                     file.flush()
                 finally:
                     os._exit(0)
-            if os.WIFSIGNALED(status := _wait_or_kill(pid, timeout_s)):
+            if os.WIFSIGNALED(status := _wait_or_kill(pid, _START_TIMEOUT_S)):
                 raise _ChildError(f"pymon's helper process died of signal {os.WTERMSIG(status)}")
             file.seek(0)
             result: _Result | _ChildError = pickle.load(file)
@@ -205,10 +249,11 @@ def _run_in_child(work: Callable[[], _Result], timeout_s: float = _FILE_WORK_TIM
     return result
 
 
-def _result_or_error(work: Callable[[], _Result]) -> _Result | _ChildError:
+def _result_or_error(work: Callable[[], _Result], keep: Collection[int]) -> _Result | _ChildError:
     try:
         # A child that gets stuck must not keep the command's pipes open.
-        command.redirect_to_null(0, 1, 2)
+        command.redirect_to_null(*{0, 1, 2}.difference(keep))
+        command.release_inherited_descriptors()
         return work()
     except Exception as error:
         return _ChildError(str(error) or type(error).__name__)
@@ -216,7 +261,7 @@ def _result_or_error(work: Callable[[], _Result]) -> _Result | _ChildError:
 
 def _wait_or_kill(pid: int, timeout_s: float) -> int:
     """Return a child's wait status. On timeout, kill it without waiting, as it may be stuck."""
-    waited_s, step_s = 0.0, 0.005
+    waited_s, step_s = 0.0, 0.002
     # Time is counted in steps, so that time in which the job was suspended does not count.
     while (ending := os.waitpid(pid, os.WNOHANG))[0] == 0:
         if signal.sigpending() & _QUIT_SIGNALS:

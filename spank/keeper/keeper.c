@@ -1,8 +1,9 @@
 /*
- * pymon-keeper PYTHON [--adopted]
+ * pymon-keeper PYTHON [--adopted | --courier]
  *
  * Runs as the job's user. Waits for the job's lock, then runs the sampler, and restarts it a bounded
  * number of times if it dies or falls silent. docs/architecture.md has what they say to each other.
+ * With --courier it only detaches itself, waits out record_after=, and becomes the courier.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -33,6 +34,7 @@
 #define WATCH_POLL_MS 1000
 #define LONGEST_POLL_MS 6000
 #define MEMORY_FILE_FD 3
+#define VARIABLES_FD 3
 #define MEMORY_FILE_SIZE 4096
 
 struct sampler {
@@ -44,7 +46,7 @@ struct sampler {
 	char line[NOTICE_SIZE - 2], last_words[NOTICE_SIZE - 2];
 };
 
-static int stop_fd = KEEPER_STOP_FD;
+static int stop_fd = KEEPER_STOP_FD, lock_fd = KEEPER_LOCK_FD;
 static bool start_requested, quit_requested;
 
 /* A notice that does not fit in the FIFO is dropped: nobody is reading. */
@@ -66,7 +68,7 @@ static bool told_to_stop(void)
 	struct pollfd stop = {.fd = stop_fd, .events = POLLIN};
 	struct stat lock;
 
-	return quit_requested || poll(&stop, 1, 0) > 0 || fstat(KEEPER_LOCK_FD, &lock) < 0 ||
+	return quit_requested || poll(&stop, 1, 0) > 0 || fstat(lock_fd, &lock) < 0 ||
 	       lock.st_nlink == 0;
 }
 
@@ -74,7 +76,7 @@ static bool told_to_stop(void)
 static bool take_requests(void)
 {
 	char bytes[4096];
-	ssize_t size = read(KEEPER_LOCK_FD, bytes, sizeof bytes);
+	ssize_t size = read(lock_fd, bytes, sizeof bytes);
 
 	for (ssize_t i = 0; i < size; i++) {
 		start_requested |= bytes[i] == REQUEST_START;
@@ -86,7 +88,7 @@ static bool take_requests(void)
 /* Holds the lock for a moment with no sampler. Returns false when it is time to stop. */
 static bool hold_lock(void)
 {
-	struct pollfd sources[] = {{.fd = KEEPER_LOCK_FD, .events = POLLIN}, {.fd = stop_fd, .events = POLLIN}};
+	struct pollfd sources[] = {{.fd = lock_fd, .events = POLLIN}, {.fd = stop_fd, .events = POLLIN}};
 
 	poll(sources, 2, quit_requested ? 0 : WATCH_POLL_MS);
 	take_requests();
@@ -100,19 +102,43 @@ static bool job_is_too_young(void)
 	return start_at && time(NULL) < atoll(start_at) && !getenv(STARTED_VARIABLE) && !start_requested;
 }
 
-static _Noreturn void become_sampler(char *python, pid_t keeper, int input, int output, int memory_file)
+/* Signals are meant for the job, and may come before Python can ignore them itself. */
+static void ignore_signals(void)
 {
-	char *argv[] = {python, "-I", "-m", "pymon.sampler", NULL};
 	sigset_t none;
 
-	if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != keeper)
-		_exit(1);
-	/* Signals are meant for the job, and may come before Python can ignore them itself. */
 	for (int number = 1; number < NSIG; number++)
 		if (number != SIGCHLD)
 			signal(number, SIG_IGN);
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+static _Noreturn void become_courier(char *python)
+{
+	char *argv[] = {python, "-I", "-m", "pymon.courier", NULL};
+
+	if (fork() != 0 || setsid() < 0)
+		_exit(0);
+	stop_fd = -1;
+	lock_fd = COURIER_LOCK_FD;
+	while (job_is_too_young())
+		if (!hold_lock())
+			_exit(0);
+	ignore_signals();
+	dup2(COURIER_ENVIRONMENT_FD, VARIABLES_FD);
+	dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);
+	execv(python, argv);
+	_exit(127);
+}
+
+static _Noreturn void become_sampler(char *python, pid_t keeper, int input, int output, int memory_file)
+{
+	char *argv[] = {python, "-I", "-m", "pymon.sampler", NULL};
+
+	if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != keeper)
+		_exit(1);
+	ignore_signals();
 	dup2(input, STDIN_FILENO);
 	dup2(output, STDOUT_FILENO);
 	dup2(output, STDERR_FILENO);
@@ -231,7 +257,7 @@ static int watch(struct sampler *sampler, int signals, char *reason, size_t size
 	while (waitpid(sampler->pid, &status, WNOHANG) == 0) {
 		struct pollfd sources[] = {{.fd = sampler->output, .events = POLLIN},
 					   {.fd = signals, .events = POLLIN},
-					   {.fd = KEEPER_LOCK_FD, .events = POLLIN},
+					   {.fd = lock_fd, .events = POLLIN},
 					   {.fd = stop_fd, .events = POLLIN}};
 		/* A healthy sampler's next line ends this wait. Only a late one is checked on often. */
 		long before = now_ms(), left_ms = sampler->patience_ms - sampler->silent_ms;
@@ -298,7 +324,7 @@ static void keep_sampling(char *python)
 
 static void *take_lock(void *bell)
 {
-	while (flock(KEEPER_LOCK_FD, LOCK_EX) < 0)
+	while (flock(lock_fd, LOCK_EX) < 0)
 		poll(NULL, 0, 100);
 	close(*(int *)bell);
 	return NULL;
@@ -335,8 +361,10 @@ int main(int argc, char **argv)
 		stop_fd = -1;
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
+	if (argc > 2 && strcmp(argv[2], KEEPER_COURIER_FLAG) == 0)
+		become_courier(argv[1]);
 
-	if (flock(KEEPER_LOCK_FD, LOCK_EX | LOCK_NB) < 0)
+	if (flock(lock_fd, LOCK_EX | LOCK_NB) < 0)
 		stand_by();
 	while (job_is_too_young() && hold_lock())
 		continue;

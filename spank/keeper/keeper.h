@@ -10,7 +10,17 @@ enum {
 	KEEPER_NOTICES_FD = 2,
 };
 
+/* With KEEPER_COURIER_FLAG, it gets these instead. */
+enum {
+	/* A FIFO. Its flock says that the courier has work for the epilog to wait for. */
+	COURIER_LOCK_FD = 0,
+	COURIER_NOTICES_FD = 1,
+	/* The record's variables, to read only. Steps add to them. */
+	COURIER_ENVIRONMENT_FD = 2,
+};
+
 #define KEEPER_ADOPTED_FLAG "--adopted"
+#define KEEPER_COURIER_FLAG "--courier"
 /* Unix seconds before which no sampler is started, unless the second variable is set too. */
 #define START_AT_VARIABLE "PYMON_START_AT"
 #define STARTED_VARIABLE "PYMON_STARTED_EARLY"

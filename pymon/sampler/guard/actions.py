@@ -5,7 +5,6 @@ import subprocess
 from collections.abc import Sequence
 
 from pymon.config import Config, expand, user_name
-from pymon.recording import mounts
 from pymon.recording.journal import Row, escape
 from pymon.recording.launch import Launch
 from pymon.sampler import keeper_link
@@ -55,8 +54,6 @@ class Actions:
         if self._is_run:
             keeper_link.send("tell", text)
             return
-        if isinstance(error_file := self._job.get("error_file"), str):
-            mounts.locate(error_file)  # Wait out an outage, which would trap slurmstepd.
         line = f"gpu-monitor: job {self.job_id}: {escape(text)}"
         try:
             commands.run("scontrol", "notify", self._launch.job_id, line)

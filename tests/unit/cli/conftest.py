@@ -71,7 +71,10 @@ class Pymon:
         return next((pid for pid, line in lines.items() if "pymon.sampler" in line), None)
 
     def journal_rows(self, table):
-        texts = [path.read_text() for path in self.root.glob("*/*/journal/*.log")]
+        """Count what the samplers have written, whether or not it has been delivered."""
+        nodes = self.root.glob("*/*/nodes/[!.]*.json")
+        spools = {Path(json.loads(path.read_text())["spool"]) for path in nodes}
+        texts = [path.read_text() for spool in spools for path in spool.glob("journal/*.log")]
         return sum(text.count(f"\n{table}\t") for text in texts)
 
 

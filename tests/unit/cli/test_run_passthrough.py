@@ -81,12 +81,15 @@ def test_a_script_without_a_first_line_runs_as_in_a_shell(pymon):
     assert pymon("run", "./script").stdout == "ran\n"
 
 
-def test_the_command_runs_when_nothing_can_be_recorded(pymon):
+def test_a_run_whose_directory_cannot_be_made_goes_to_the_usual_one(pymon):
     (pymon.home / "file").write_text("")
-    result = pymon("run", "--dir", "file/x", "sh", "-c", "echo ran $PYMON_JOB_DIR; exit 3")
+    result = pymon("run", "--dir", "file/x", "sh", "-c", "echo ran; sleep 1; exit 3")
     assert (result.returncode, result.stdout) == (3, "ran\n")
-    [line] = result.stderr.splitlines()
-    assert "not recorded" in line and "file/x" in line and "Not a directory" in line
+    [job] = pymon.jobs()
+    assert job["path"].startswith(str(pymon.root)) and job["exit_code"] == 3
+    trouble, recorded = result.stderr.splitlines()
+    assert "file/x" in trouble and "Not a directory" in trouble and "usual directory" in trouble
+    assert recorded.endswith(f"pymon summary {job['id']}")
 
 
 def test_a_projects_own_modules_do_not_replace_pymons(pymon):

@@ -1,6 +1,7 @@
 """pymon.log, pymon.mark, `pymon mark` and `pymon tee`, from real processes."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pandas
 import pytest
 
+from pymon import load
 from tests.unit.store.made_recordings import Made
 
 JOB = {"SLURM_JOB_ID": "100", "SLURM_CLUSTER_NAME": "alpha", "SLURMD_NODENAME": "c1"}
@@ -71,8 +73,16 @@ os.wait()
     assert list(recorded(pymon, "marks").text) == ["\\xff\\x1b[2J?", "child"]
 
 
+def spooled(pymon, attempt=0):
+    """Make the spool of a running job that has no sampler just now."""
+    (pymon.home / "site.toml").write_text(f'spool_dir = "{pymon.home}/spool"')
+    made = Made(pymon.home / f"spool/{os.getuid()}").sampled(attempt=attempt)
+    made.path = made.path.rename(made.path.with_name(f"100@c1.{attempt}.1"))
+    return made
+
+
 def test_storage_that_hangs_or_fails_does_not_stop_training(pymon):
-    made = Made(pymon.root).sampled()
+    made = spooled(pymon)
     fifo = made.path / "journal/c1.0.0.log"
     subprocess.run(["mkfifo", fifo], check=True)  # Opening it blocks for ever.
     loop = "for step in range(20_000): pymon.log(step=step)\nprint('done')"
@@ -82,16 +92,27 @@ def test_storage_that_hangs_or_fails_does_not_stop_training(pymon):
     assert python(pymon, loop, JOB) == "done\n"
 
 
-def test_the_job_is_found_wherever_it_is_stored_and_left_alone_once_ended(pymon):
-    made = Made(pymon.home / "elsewhere").sampled(attempt=1)
-    (pymon.root / "alpha").mkdir(parents=True)
-    (pymon.root / "alpha/100.path").write_text(str(made.path))
+def test_without_a_sampler_a_mark_goes_to_the_spool_until_the_job_has_ended(pymon):
+    made = spooled(pymon, attempt=1)
     pymon("mark", "epoch", "-1", env=JOB | {"PYMON_JOB_DIR": "/an/outer/run"})
     made.ended(attempt=1)
-    pymon("path", "100")
     pymon("mark", "too late", env=JOB)
-    marks = recorded(pymon, "marks")
+    marks = load(made.path).marks.to_pandas()
     assert list(zip(marks.text, marks.attempt, strict=True)) == [("epoch -1", 1)]
+
+
+def test_rows_that_nothing_takes_for_too_long_are_counted(pymon):
+    made = spooled(pymon)
+    hidden = made.path.rename(pymon.home / "hidden")
+    code = (
+        f"for step in range(10_500): pymon.log(step=step)\nimport os; os.rename({str(hidden)!r}, "
+    )
+    python(pymon, f"{code}{str(made.path)!r})", JOB)
+    run = load(made.path)
+    assert run.metrics["step"].to_pylist() == list(range(500, 10_500))
+    assert run.events.select(["kind", "code"]).to_pylist() == [
+        {"kind": "storage_trouble", "code": 500}
+    ]
 
 
 OUTPUT = (

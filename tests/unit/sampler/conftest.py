@@ -28,12 +28,17 @@ class Sampler:
     def __init__(self, gpus, home):
         self.gpus = gpus
         self.home = home
-        self.directory = home / ".local/share/pymon/tiny/7"
+        self.began = int(time.time())
+        self.directory = self.spool_of("c1")
+        self.configure("")
         self.process = None
         self._said = home / "said"
 
     def configure(self, text):
-        (self.home / "site.toml").write_text(text)
+        (self.home / "site.toml").write_text(f'spool_dir = "{self.home}/spool"\n{text}')
+
+    def spool_of(self, node):
+        return self.home / f"spool/{os.getuid()}/tiny/7@{node}.0.{self.began}"
 
     def start(self, *python_options, env=None, under=(), **variables):
         """Keywords are PYMON_ variables in lower case; None removes one. `under` runs it."""
@@ -41,6 +46,7 @@ class Sampler:
             "job_id": 7,
             "cluster": "tiny",
             "node": "c1",
+            "began": self.began,
             "interval_ms": 200,
             "launch": "extern",
             "job_gpus": "0,1,2,3",
@@ -52,6 +58,7 @@ class Sampler:
             for key, value in variables.items()
             if value is not None
         }
+        self.directory = self.spool_of(variables["node"])
         with self._said.open("w") as output:
             self.process = subprocess.Popen(
                 [*under, sys.executable, "-I", *python_options, "-m", "pymon.sampler"],

@@ -1,13 +1,11 @@
 """Which file system holds a path, and what the doctor says of it."""
 
-import os
-
 import pytest
 
 from pymon import procfs
 from pymon.config import Config
-from pymon.doctor.storage import check_outages
-from pymon.recording import files, mounts
+from pymon.doctor.storage import check_outages, check_spool
+from pymon.recording import mounts
 
 
 @pytest.fixture
@@ -42,22 +40,17 @@ def test_a_path_is_followed_through_links(site, path, kind):
     assert mounts.locate(f"{site}/{path}").kind == kind
 
 
-def test_on_nfs_no_file_is_open_between_writes(site):
-    before = os.listdir("/proc/self/fd")
-    with files.Output(site / "my home/journal"):
-        assert os.listdir("/proc/self/fd") == before
-
-
 def warnings(**settings):
     return [
         check.detail for check in check_outages(Config(**settings)) if check.status == "warning"
     ]
 
 
-def test_the_doctor_warns_of_a_file_system_that_cannot_be_made_safe(site):
-    (warning,) = warnings(dir="~/runs")
-    assert "on lustre" in warning and "drains" in warning
-    assert warnings(dir="~/runs", spool_dir="/var/tmp") == []
+def test_only_the_spool_must_be_local(site):
+    assert warnings(dir="~/runs") == []
+    assert check_spool(Config(dir="~/runs")).status == "ok"
+    check = check_spool(Config(spool_dir=f"{site}/scratch"))
+    assert check.status == "fault" and "on lustre" in check.detail and "drains" in check.detail
 
 
 def test_the_doctor_warns_of_kerberos(site):

@@ -1,10 +1,13 @@
-"""Storage that fails stops no tick, and what was sampled meanwhile arrives later."""
+"""A spool that fails stops no tick, and what was sampled meanwhile arrives later."""
 
+import os
 import resource
 import shutil
 import time
 
 import pytest
+
+from pymon.recording import spool
 
 
 def longest_gap_s(rows):
@@ -16,19 +19,19 @@ def unlucky(sampler, mishaps):
     return sampler.start(env={"LD_PRELOAD": mishaps, "MISHAPS": str(sampler.home)}).ticks()
 
 
-def test_a_directory_that_cannot_be_made_is_named_once_and_tried_again(sampler):
-    (sampler.home / ".local").touch()
-    started = time.time()
-    sampler.start()
+def test_a_spool_that_is_full_is_named_once_and_the_jobs_end_still_fits(sampler):
+    sampler.start().ticks()
+    waiting = sampler.directory / "journal/undelivered"
+    with waiting.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, spool.most_bytes(sampler.directory))
     [line] = sampler.until(lambda: sampler.said("trouble"))
-    assert str(sampler.directory) in line
-    assert "Not a directory" in line
+    assert str(sampler.directory) in line and "MiB already wait there" in line
+    before = sampler.count()
     time.sleep(1)
-    fixed = time.time()
-    (sampler.home / ".local").unlink()
-    rows = sampler.ticks().stop().table("host")
-    assert started < rows.time.min().timestamp() < fixed
-    assert [line.split()[0] for line in sampler.said()] == ["trouble", "recovered"]
+    assert sampler.count() == before
+    rows = sampler.stop().table("host")
+    waiting.unlink()
+    assert len(rows) > before and longest_gap_s(rows) < 0.01
 
 
 def test_a_directory_that_is_removed_in_mid_run_is_made_again(sampler):
@@ -81,9 +84,6 @@ def test_times_run_on_when_the_clock_steps_back(unlucky):
     assert unlucky.events().count("clock_stepped") == 1
 
 
-def test_with_a_spool_the_shared_file_system_is_not_touched(sampler):
-    sampler.configure(f'spool_dir = "{sampler.home}/spool"')
-    sampler.start()
-    sampler.until(lambda: [*sampler.home.glob("spool/*/tiny/7/journal/*.log")])
-    sampler.stop()
-    assert not (sampler.home / ".local").exists()
+def test_the_sampler_writes_nowhere_but_in_the_spool(sampler):
+    sampler.start().ticks().stop()
+    assert sorted(path.name for path in sampler.home.iterdir()) == ["said", "site.toml", "spool"]

@@ -34,7 +34,7 @@ def test_a_recording_opens_whole_before_and_after_sealing(tmp_path, name, rows, 
 
 @pytest.mark.parametrize(
     ("name", "gpu_rows", "stacks"),
-    [("v1/stacks-sealed", 10, 10), ("v1/stacks-journal", 9, 10), ("v1/spool/testbed/2", 10, 8)],
+    [("v1/stacks-sealed", 10, 10), ("v1/stacks-journal", 9, 10), ("v1/spool/testbed/2", 9, 8)],
 )
 def test_stacks_and_logged_rows_open_whole(tmp_path, name, gpu_rows, stacks):
     folder = shutil.copytree(DATA / name, tmp_path / "job")
