@@ -26,7 +26,7 @@ ADDRESS_FILE, _PROGRESS_FILE = "address.json", "delivered.json"
 _DIVERTED_FILE = "diverted.json"
 # A directory that has only ever given these errors is misspelled or forbidden, not out of service.
 _LASTING_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
-_TURN_TIMEOUT_S = 5.0
+TURN_TIMEOUT_S = 3.0
 _DESTINATION_LOCKS = 64
 _WATCHED_FOR_S = 30.0
 # Sealing loads pyarrow, which must not be what pushes a small job over its limit.
@@ -36,8 +36,10 @@ _RAM_FOR_SEALING_MIB = 512
 class Delivery:
     """Its methods raise OSError, and may block for as long as the destination does not answer."""
 
-    def __init__(self, directory: Path, job: Launch) -> None:
-        self._spool, self._job = directory, job
+    def __init__(
+        self, directory: Path, job: Launch, turn_timeout_s: float = TURN_TIMEOUT_S
+    ) -> None:
+        self._spool, self._job, self._turn_timeout_s = directory, job, turn_timeout_s
         self.config: Config | None = None  # With the user's own settings, once they could be read
         self.directory: Path | None = None  # The recording's, once it has been made
         saved = files.read_json_or_empty(directory / _PROGRESS_FILE).get("journals", {})
@@ -82,7 +84,7 @@ class Delivery:
         # A user's couriers take turns at a destination, so that an outage traps only one of them.
         root = os.fsencode(self._job.chosen_root or expand("~"))
         purpose = f"destination-{binascii.crc32(root) % _DESTINATION_LOCKS}"
-        with spool.turn(self._spool.parents[1], purpose, _TURN_TIMEOUT_S):
+        with spool.turn(self._spool.parents[1], purpose, self._turn_timeout_s):
             if self._job.launcher == "run" and environment.job_id():
                 self._await_server()
             directory = self._prepare(has_ended=end_ms is not None)

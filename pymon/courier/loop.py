@@ -43,7 +43,7 @@ class Courier:
             self._delivery.write_address()
             _start(self._watch_for_end)
             _start(self._describe_job)
-            _start(lambda: stranded.deliver_once(self._site, self._may_take))
+            earlier_jobs = _start(lambda: stranded.deliver_once(self._site, self._may_take))
             end_ms = self._deliver_until_the_end()
             self._asked_slurm.wait()
             self._end_spool_of_earlier_release(end_ms)
@@ -51,6 +51,7 @@ class Courier:
                 self._link.send(Notice.DELIVERED)
                 self._try(lambda: self._delivery.finish(self._link.release))
         self._link.release()
+        earlier_jobs.join()
         stranded.deliver_all(self._site, self._may_take, self._spool.parents[1])
 
     def _may_take(self, other: Launch) -> bool:
@@ -165,7 +166,7 @@ class Courier:
                 journal.add_event(self._spool, self._job, "config_ignored", problem)
 
 
-def _start(work: Callable[[], object]) -> None:
+def _start(work: Callable[[], object]) -> threading.Thread:
     """Start a thread. If it fails, so does the courier, which the next step or the end replaces."""
 
     def run() -> None:
@@ -174,4 +175,6 @@ def _start(work: Callable[[], object]) -> None:
         except Exception:
             os._exit(1)
 
-    threading.Thread(target=run, name="pymon-courier", daemon=True).start()
+    thread = threading.Thread(target=run, name="pymon-courier", daemon=True)
+    thread.start()
+    return thread

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from pymon import procfs
 from pymon.config import Config, expand, user_name
-from pymon.courier.delivery import ADDRESS_FILE, Delivery
+from pymon.courier.delivery import ADDRESS_FILE, TURN_TIMEOUT_S, Delivery
 from pymon.errors import PymonError
 from pymon.recording import files, layout, spool
 from pymon.recording.launch import Launch
 
 _SHORTEST_PAUSE_S = 1.0
-_STARTING_S = 60.0  # `pymon run` makes a spool a moment before its courier locks it.
+_STARTING_S = 60.0  # A spool is made a moment before its own courier locks it.
 
 
 def deliver_all(site: Config, may_take: Callable[[Launch], bool], root: Path) -> None:
@@ -47,7 +47,7 @@ def deliver_once(site: Config, may_take: Callable[[Launch], bool] = lambda job: 
                 if job and _has_ended(directory, job):
                     # Another home means other settings, which would lead to another place.
                     if address.get("HOME", expand("~")) == expand("~") and may_take(job):
-                        waits |= _must_wait(directory, job)
+                        waits |= _must_wait(directory, job, 0 if waits else TURN_TIMEOUT_S)
                     is_expired |= held_bytes >= most_bytes
                     held_bytes += 0 if is_expired else spool.held_bytes(directory)
                 if is_expired and directory.exists():
@@ -60,8 +60,8 @@ def _spools_in(root: Path) -> list[Path]:
     return [cluster / name for cluster in clusters for name in layout.names_in(cluster)]
 
 
-def _must_wait(directory: Path, job: Launch) -> bool:
-    delivery = Delivery(directory, job)
+def _must_wait(directory: Path, job: Launch, turn_timeout_s: float) -> bool:
+    delivery = Delivery(directory, job, turn_timeout_s)
     try:
         delivery.deliver(round(_last_written_s(directory) * 1000))
         delivery.finish()
@@ -74,7 +74,8 @@ def _job_of(directory: Path, address: dict[str, object]) -> Launch | None:
     """Identify a spool by its address or, where a full disk left it none, by its names."""
     if variables := {name: value for name, value in address.items() if isinstance(value, str)}:
         return Launch.from_environ(variables)
-    if not (streams := layout.described_streams(directory)):
+    streams = layout.described_streams(directory)
+    if not streams or time.time() < _last_written_s(directory) + _STARTING_S:
         return None
     last = max(streams, key=lambda stream: stream.attempt)
     job_id, cluster = directory.name.partition("@")[0], directory.parent.name
@@ -85,13 +86,12 @@ def _has_ended(directory: Path, job: Launch) -> bool:
     """Tell whether anything can still write to a spool that has no courier."""
     if layout.end_marker(directory, job.node, job.attempt).exists():
         return True
-    written_s = _last_written_s(directory)
     if job.launcher == "run":
         is_alive = job.root_pid and procfs.read_stat(job.root_pid)
-        return not is_alive and time.time() > job.began_s + _STARTING_S
+        return not is_alive
     first_process = procfs.read_stat(1)
     up_s = time.clock_gettime(time.CLOCK_BOOTTIME) - (first_process.start_s if first_process else 0)
-    return written_s < time.time() - up_s
+    return _last_written_s(directory) < time.time() - up_s
 
 
 def _last_written_s(directory: Path) -> float:

@@ -54,7 +54,7 @@ def check_outages(config: Config) -> Iterator[Check]:
             "leave the sampler unkillable, and Slurm then drains the node."
         )
         yield Check("outage", "warning", detail, "Install it on each node's own disk.")
-    if "sec=krb5" in mounts.locate(config.root).options:
+    if "sec=krb5" in mounts.locate(os.path.realpath(config.root)).options:
         detail = f"{config.root} needs a Kerberos ticket, which the courier does not have."
         yield Check("kerberos", "warning", detail, f"Set dir in {site_file()} to a place without.")
 

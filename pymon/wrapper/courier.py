@@ -63,6 +63,11 @@ class CourierLink:
             self.poll(0.05)
         return notice in self.heard
 
+    def wait_for_exit(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while self._notices is not None and time.monotonic() < deadline:
+            self.poll(0.05)
+
     def _start(self) -> None:
         self._starts += 1
         its_requests, self._requests = os.pipe()

@@ -26,7 +26,7 @@ from pymon.wrapper.signals import SignalProbe, SignalRelay
 _POLL_EVERY_S = 1
 # A stalled file system holds up the command's start and its exit for no longer than these.
 _START_TIMEOUT_S, _DELIVERY_TIMEOUT_S = 1.0, 3.0
-_SEALING_TIMEOUT_S = 10.0
+_SEALING_TIMEOUT_S, _EXIT_TIMEOUT_S = 10.0, 0.5
 _SAMPLER_START_TIMEOUT_S = 15.0
 # Once one of these signals is pending, a child gets only this much time in all.
 _QUIT_SIGNALS, _QUIT_TIMEOUT_S = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}, 2.0
@@ -206,7 +206,8 @@ def _finish(run: _Run, courier: CourierLink, status: int, end_ms: int) -> bool:
 
     if courier.wait_for(Notice.DELIVERED, _DELIVERY_TIMEOUT_S, must_quit):
         # If sealing is cut short nothing is lost: the first reader seals the journal.
-        courier.wait_for(Notice.RELEASED, _SEALING_TIMEOUT_S, must_quit)
+        if courier.wait_for(Notice.RELEASED, _SEALING_TIMEOUT_S, must_quit):
+            courier.wait_for_exit(_EXIT_TIMEOUT_S)
         say(message)
         return True
     waiting = f"The last rows wait in {run.spool} until {run.launch.run_directory} can be written."

@@ -2,15 +2,16 @@
 
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import pandas as pd
 
-from tests.cluster.cluster import COMPUTE_NODES, USER
+from tests.cluster.cluster import COMPUTE_NODES, SLOWNESS, USER
 
 ROOT = f"/home/{USER}/.local/share/pymon/testbed"
 FAST = "--gpu-monitor=500ms"
-MONITOR_PROCESSES = "pymon-keeper|pymon[.]sampler|pymon[.]store[.]epilog"
+MONITOR_PROCESSES = "pymon-keeper|pymon[.](sampler|courier|store[.]sealer|cli[.]job_report)"
 
 # Prints `uuid NODE UUID` for each GPU that the driver shows to the process.
 PRINT_UUIDS = """/opt/pymon/bin/python -c '
@@ -19,7 +20,7 @@ n.nvmlInit()
 for i in range(n.nvmlDeviceGetCount()):
     print("uuid", socket.gethostname(), n.nvmlDeviceGetUUID(n.nvmlDeviceGetHandleByIndex(i)))'"""
 
-# For a job's script: returns once this node's sampler has written a row.
+# For a job's script: returns once this node's first row has been delivered.
 AWAIT_SAMPLER = f"""
 for _ in $(seq 300); do
     grep -qs '^host' {ROOT}/$SLURM_JOB_ID/journal/$SLURMD_NODENAME.* && break
@@ -68,10 +69,30 @@ def monitor_processes(cluster, node):
     return cluster.run(command, node=node, user="root", check=False).stdout.splitlines()
 
 
-def leftovers(cluster):
-    """Processes and records on the nodes, and drained nodes. Ask when no monitored job runs."""
-    found = cluster.drained()
-    for node in COMPUTE_NODES:
-        found += monitor_processes(cluster, node)
-        found += cluster.run("ls -A /run/pymon", node=node, user="root", check=False).stdout.split()
+def leftovers(cluster, patience_s=20):
+    """Processes, records and spools on the nodes, and drained nodes, once the couriers are done."""
+
+    def look():
+        found = cluster.drained()
+        for node in COMPUTE_NODES:
+            found += monitor_processes(cluster, node)
+            listing = "ls -A /run/pymon; ls -d /var/spool/pymon/*/*/[0-9]*"
+            found += cluster.run(listing, node=node, user="root", check=False).stdout.split()
+        return found
+
+    deadline = time.monotonic() + patience_s * SLOWNESS
+    while (found := look()) and time.monotonic() < deadline:
+        if not any("courier" in line for line in found) and look() == found:
+            break
     return found
+
+
+def report_of(cluster, job):
+    """The job's output, once its report is there."""
+    cluster.wait_for_output(job, "\nData ", timeout=120)
+    return cluster.output(job)
+
+
+def longest_gap_s(rows):
+    rows = rows.sort_values("time")
+    return (rows.time.diff().dt.total_seconds() - rows.duration_s).max()

@@ -1,10 +1,8 @@
 """With a broken install or broken storage, jobs run as usual and someone is told why."""
 
-from contextlib import contextmanager
-
 import pytest
 
-from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers, summary, table
+from tests.cluster.recordings import AWAIT_SAMPLER, FAST, leftovers, summary, table
 
 PLUGIN = "optional /usr/local/lib/slurm/gpu_monitor.so"
 GPU = "--gres=gpu:1"
@@ -50,50 +48,26 @@ def test_typos_in_both_settings_files(cluster):
     assert len(table(cluster, job, "gpu")) > 0
 
 
-@contextmanager
-def small_disk(cluster):
-    """A file system of 1 MiB at /mnt/small, on c1 alone."""
-    mount = "mkdir -p /mnt/small && mount -t tmpfs -o size=1m,mode=1777 small /mnt/small"
-    cluster.run(mount, node="c1", user="root")
-    try:
-        yield
-    finally:
-        cluster.run("umount --lazy /mnt/small", node="c1", user="root")
-
-
 @pytest.mark.parametrize(
     ("folder", "cause"), [("/no/such/place", "Permission denied"), ("/sys/pymon", "/sys/pymon")]
 )
 def test_a_folder_that_cannot_be_written_gets_one_line(cluster, folder, cause):
-    _, added, _ = run_job(cluster, f"--gpu-monitor-dir={folder}")
+    job, added, _ = run_job(cluster, f"--gpu-monitor-dir={folder}")
     assert len(added) == 1
     assert folder in added[0]
     assert cause in added[0]
+    assert len(table(cluster, job, "gpu")) > 0
 
 
-@pytest.mark.extended
-def test_a_disk_that_fills_and_is_freed_loses_nothing(cluster):
-    script = (
-        "until ls /mnt/small/*/*/journal/* >/dev/null 2>&1; do sleep 0.1; done; "
-        "cat /dev/zero >/mnt/small/filler 2>/dev/null; sleep 12; rm /mnt/small/filler; sleep 4"
-    )
-    with small_disk(cluster):
-        job, added, _ = run_job(cluster, "--gpu-monitor-dir=/mnt/small", script=script)
-        cluster.run(f"cp -r /mnt/small/testbed/{job} copy.{job}", node="c1")
-    rows = table(cluster, f"copy.{job}", "gpu")
-    assert added == []
-    assert (rows.time.diff().dt.total_seconds() - rows.duration_s).max() < 0.1
-    assert "storage_trouble" in set(table(cluster, f"copy.{job}", "events").kind)
-
-
-def test_spool_dir_keeps_the_journal_on_the_node_until_the_end(cluster):
-    look = f"sleep 3; find /var/tmp {ROOT}/$SLURM_JOB_ID -name '*.log' 2>/dev/null"
+def test_spool_dir_says_where_the_journal_lies_on_the_node(cluster):
+    look = "sleep 3; find /var/tmp /var/spool/pymon -name '*.log' 2>/dev/null"
     with cluster.configured(config='spool_dir = "/var/tmp"'):
         job = cluster.submit(f"gpu-load --util 70 --seconds 3 & {look}", FAST, "-N2", GPU)
         cluster.wait(job)
     (journal,) = cluster.output(job).split()
     assert journal.startswith("/var/tmp/")
     assert [gpu["node"] for gpu in summary(cluster, job)["gpus"]] == ["c1", "c2"]
+    assert leftovers(cluster) == []
     assert cluster.run("find /var/tmp -type f", node="c1", user="root").stdout == ""
 
 

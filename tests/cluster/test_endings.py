@@ -10,6 +10,8 @@ from tests.cluster.recordings import (
     FAST,
     ROOT,
     leftovers,
+    longest_gap_s,
+    monitor_processes,
     summary,
     summary_text,
     table,
@@ -59,11 +61,6 @@ def assert_recorded_to_the_end(cluster, job):
     last_beat = float(cluster.run(f"cat beats.{job}").stdout.split()[-1])
     for rows in tables(cluster, job, "gpu", "host"):
         assert rows.time.max().timestamp() > last_beat - TICK_S - SLACK_S
-
-
-def longest_gap_s(rows):
-    rows = rows.sort_values("time")
-    return (rows.time.diff().dt.total_seconds() - rows.duration_s).max()
 
 
 @pytest.fixture(scope="module")
@@ -235,14 +232,14 @@ for tick in range(3024000):
 
 
 @pytest.mark.extended
-def test_a_weeks_journal_that_is_not_sealed_in_time_is_sealed_on_first_read(cluster):
+def test_a_weeks_journal_that_takes_long_to_seal_holds_up_no_node(cluster):
     job = cluster.submit(AWAIT_SAMPLER + WEEK, FAST, "-wc1", "--mem=4G")
     assert cluster.state(job) == "COMPLETED"
-    assert f"job {job} was not sealed in time" in cluster.slurmd_log("c1")
-    assert leftovers(cluster) == []
+    assert monitor_processes(cluster, "c1")
+    assert leftovers(cluster, patience_s=200) == []
     count = f"import pymon; print(len(pymon.load({job}).gpu))"
     assert cluster.run(["/opt/pymon/bin/python", "-c", count]).stdout == f"{8 * 3024000}\n"
-    assert cluster.run(f"ls -A {ROOT}/{job}/journal; rm -r {ROOT}/{job}").stdout == ""
+    assert "journal" not in cluster.run(f"ls -A {ROOT}/{job}; rm -r {ROOT}/{job}").stdout
 
 
 @pytest.mark.extended
@@ -252,5 +249,9 @@ def test_a_node_that_dies_leaves_its_rows(cluster):
     with cluster.node_killed("c2"):
         assert cluster.state(job) == "NODE_FAIL"
         assert "NODE_FAIL" in summary_text(cluster, job)
-        assert_recorded_to_the_end(cluster, job)
+        assert "last rows from c2 have not arrived" in summary_text(cluster, job)
+        assert len(table(cluster, job, "gpu")) > 0
+    cluster.run("srun -w c2 --gpu-monitor true")
     assert leftovers(cluster) == []
+    assert "have not arrived" not in summary_text(cluster, job)
+    assert_recorded_to_the_end(cluster, job)

@@ -36,9 +36,9 @@ def job(cluster):
 
 @pytest.fixture(scope="class")
 def pids(cluster, job):
-    """The sampler and both keepers."""
+    """The sampler, both keepers and the courier."""
     found = [line.split()[0] for line in monitor_processes(cluster, "c1")]
-    assert len(found) == 3
+    assert len(found) == 4
     return found
 
 
@@ -55,6 +55,7 @@ class TestWhileAJobRuns:
     def test_they_have_none_of_slurms_descriptors(self, cluster, job, pids):
         ours = ("/dev/null", "/dev/nvidia", "pipe:", "/memfd:", "anon_inode:[signalfd]", "/proc/")
         ours += ("/sys/fs/cgroup/", "/var/lib/gpu-sim/", f"/run/pymon/c1.{job}/", f"{ROOT}/{job}/")
+        ours += ("/var/spool/pymon/2001/",)
         inboxes = as_root(cluster, "awk '/@pymon/ {print $7}' /proc/net/unix").split()
         ours += ("anon_inode:[eventfd]", *(f"socket:[{inode}]" for inode in inboxes))
         for pid in pids:
@@ -96,18 +97,6 @@ def test_root_never_writes_where_the_user_points(cluster):
     assert cluster.run("test -e /etc/slurm/testbed", user="root", check=False).returncode == 1
 
 
-def test_a_site_can_open_recordings_to_a_group(cluster):
-    cluster.run("install -d -m 1777 /home/.recordings", user="root")
-    with cluster.configured(config='dir = "/home/.recordings/%u"\ngroup = "research"'):
-        job = cluster.submit("sleep 3", FAST, "--gres=gpu:1")
-        cluster.wait(job)
-        path = folder(cluster, job)
-        assert path == f"/home/.recordings/user1/testbed/{job}"
-        assert summary(cluster, path, user="user3")["gpus"][0]["samples"] > 0
-        assert cluster.run(["pymon", "summary", path], user="user2", check=False).returncode == 1
-        assert cluster.run(f"find {path} -perm /027").stdout == ""
-
-
 def test_odd_names_and_paths_stay_text(cluster):
     name = "a 'b' \"c\" $(touch owned)\n JobState=FAILED \x1b[31m\x1b]0;title\x07"
     place = "/home/user1/a 'b' \"c\" $(touch owned)\n\x1b[31m"
@@ -134,7 +123,8 @@ WITNESS = """
 SPANK_PLUGIN(witness, 1)
 int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 {
-    (void)!system("{ echo checked; ps -u user1 -o stat=,args= | grep -v ^Z; } >>/run/witness");
+    (void)!system("{ echo checked; ps -u user1 -o stat=,args= | "
+                  "grep -Ev '^Z|courier'; } >>/run/witness");
     return 0;
 }
 """

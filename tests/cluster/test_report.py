@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers
+from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers, report_of
 
 REPORT = "--gpu-monitor-report"
 PLUGIN = "optional /usr/local/lib/slurm/gpu_monitor.so"
@@ -25,7 +25,7 @@ def test_the_output_ends_with_one_report_of_both_nodes_however_the_job_ends(clus
     cluster.run(["scancel", str(cancelled)])
     cluster.wait(failing, cancelled)
     for job, ending in {failing: "FAILED (exit code 7) after", cancelled: "CANCELLED"}.items():
-        report = report_in(cluster.output(job))
+        report = report_in(report_of(cluster, job))
         assert ending in report and "c1:0" in report and "c2:0" in report
     assert cluster.sacct(failing, "State", "ExitCode") == [{"State": "FAILED", "ExitCode": "7:0"}]
     assert leftovers(cluster) == []
@@ -47,8 +47,8 @@ def test_after_the_time_limit_and_a_requeue(cluster):
     once_more = '[ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }'
     requeued = cluster.submit(f"{WORK}; {once_more}", REPORT, *TWO_NODES)
     cluster.wait(timed_out, requeued, timeout=300)
-    assert "TIMEOUT" in report_in(cluster.output(timed_out))
-    assert "#2" in report_in(cluster.output(requeued))
+    assert "TIMEOUT" in report_in(report_of(cluster, timed_out))
+    assert "#2" in report_in(report_of(cluster, requeued))
 
 
 @pytest.mark.extended
@@ -57,6 +57,7 @@ def test_it_finds_any_output_file_and_each_task_reports_for_itself(cluster):
     array = cluster.submit(AWAIT_SAMPLER, REPORT, "--array=1-2", name, "-w", "c2")
     elsewhere = cluster.submit(AWAIT_SAMPLER, REPORT, "--gpu-monitor-dir=other", "--error=rep.err")
     cluster.wait(array, elsewhere)
+    assert leftovers(cluster) == []
     for task in (1, 2):
         text = cluster.run(["cat", f"rep $(x)-000{task}-c2.out"]).stdout
         assert f"Job {array}_{task} " in report_in(text)
@@ -79,7 +80,7 @@ def test_a_sites_default_can_be_refused_and_reaches_the_mail(cluster):
     cluster.run("chmod 755 /usr/local/bin/mail; rm -f /tmp/mails", node="controller", user="root")
     site = {
         "plugstack": f"{PLUGIN} default=on report=on",
-        "config": 'verdict_in_comment = true\nspool_dir = "/var/tmp/pymon"',
+        "config": "verdict_in_comment = true",
         "slurm": {
             "MailProg": "/usr/local/share/pymon/mail-with-verdict",
             "AccountingStoreFlags": "job_comment",
@@ -94,15 +95,17 @@ def test_a_sites_default_can_be_refused_and_reaches_the_mail(cluster):
             cluster.submit("true"),
         ]
         cluster.wait(job, *silent)
-        assert "c2:0" in report_in(cluster.output(job))
+        assert "c2:0" in report_in(report_of(cluster, job))
         assert [cluster.output(each) for each in silent] == ["", "", ""]
         assert cluster.run("srun true").stderr == ""
         assert report_in(cluster.run("srun --gres=gpu:1 gpu-load --seconds 2").stderr)
+        assert leftovers(cluster) == []
         comment = cluster.run(f"sacct -nPXj {job} -o Comment").stdout
         assert comment.lower().startswith("pymon: cannot tell: ")
         array = cluster.submit("gpu-load --seconds 2", "--gres=gpu:1", "--array=1-2")
         commented = cluster.submit("true", "--gres=gpu:1", "--comment=Mine")
         cluster.wait(array, commented)
+        assert leftovers(cluster) == []
         assert cluster.run(f"sacct -nPXj {commented} -o Comment").stdout == "Mine\n"
         comments = cluster.run(f"sacct -nPXj {array} -o Comment").stdout.splitlines()
         assert [each.count("pymon: ") for each in comments] == [1, 1]
@@ -117,19 +120,30 @@ def test_a_sites_default_can_be_refused_and_reaches_the_mail(cluster):
     assert details == f"Details: pymon summary {job}"
 
 
+def test_a_slow_report_holds_up_no_node_and_comes_however_late(cluster):
+    job = cluster.submit("until [ -e go.$SLURM_JOB_ID ]; do sleep 0.2; done", REPORT, "-wc1")
+    turn = "/var/spool/pymon/2001/.locks/reporting"
+    hold = f"mkdir -p {turn}; setsid -f flock {turn} sleep 20 >/dev/null 2>&1; touch go.{job}"
+    cluster.until(lambda: cluster.run(f"ls {ROOT}/{job}", check=False).stdout, "the recording")
+    cluster.run(hold, node="c1")
+    cluster.wait(job, timeout=10)
+    assert cluster.output(job) == ""
+    assert "COMPLETED" in report_in(report_of(cluster, job))
+    assert leftovers(cluster) == []
+
+
 @pytest.mark.extended
-def test_a_report_that_hangs_gives_up_and_leaves_the_job_as_it_was(cluster):
-    # Opening a FIFO waits, as a file on a server that is down does.
-    fifo = "mkfifo $(pymon path)/events/c9.0.1.parquet"
-    script = f"{AWAIT_SAMPLER}\nmkdir -p $(pymon path)/events; {fifo}"
-    job = cluster.submit(script, REPORT)
-    assert cluster.state(job) == "COMPLETED"
-    assert f"was not ready within 13 s. See: pymon summary {job}" in cluster.output(job)
-    with cluster.configured(slurm={"PrologEpilogTimeout": "6"}):
-        hurried = cluster.submit(script, REPORT)
-        assert cluster.state(hurried) == "COMPLETED"
-        assert leftovers(cluster) == []
-    cluster.run(f"rm -r {ROOT}/{job} {ROOT}/{hurried}")
+def test_every_job_of_a_busy_node_gets_its_report(cluster):
+    burn = "for _ in $(seq $((10 * $(nproc)))); do timeout 200 yes >/dev/null & echo $!; done"
+    pids = cluster.run(burn, node="c1").stdout.split()
+    try:
+        array = cluster.submit("sleep 1", REPORT, "--array=1-24", "-wc1")
+        cluster.wait(array, timeout=200)
+    finally:
+        cluster.run(["kill", *pids], node="c1", check=False)
+    assert leftovers(cluster, patience_s=120) == []
+    ids = [row["JobIDRaw"] for row in cluster.sacct(array, "JobIDRaw")]
+    assert [cluster.output(job).count("\nVerdict ") for job in ids] == [1] * 24
 
 
 @pytest.mark.extended

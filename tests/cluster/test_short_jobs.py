@@ -41,7 +41,7 @@ def test_jobs_that_end_together_on_a_loaded_node_are_all_sealed(cluster):
     finally:
         cluster.run(["kill", *pids], node="c1", check=False)
         cluster.run("rm go")
+    assert leftovers(cluster) == []
     ids = [row["JobIDRaw"] for row in cluster.sacct(array, "JobIDRaw")]
     sealed = cluster.run(["ls", *(f"{ROOT}/{raw_id}/host" for raw_id in ids)]).stdout
     assert sealed.count(".parquet") == 8
-    assert leftovers(cluster) == []

@@ -37,11 +37,8 @@ def requests(cluster):
     return {kind: int(count) for kind, count in counts if kind != "REQUEST_STATS_INFO"}
 
 
-@pytest.mark.parametrize(
-    "config", ["", pytest.param(SPOOL, marks=pytest.mark.extended)], ids=["shared", "spool"]
-)
-def test_a_job_asks_the_controller_once_and_not_for_its_nodes(cluster, config):
-    with cluster.configured(config=config):
+def test_a_job_asks_the_controller_once_and_not_for_its_nodes(cluster):
+    with cluster.configured():
         before = requests(cluster)
         srun = ["srun", FAST, "-N2", "-n3", GPU, "--mem-per-cpu=300", "sh", "-c"]
         job = cluster.run([*srun, "sleep 3; echo $SLURM_JOB_ID"]).stdout.split()[0]
@@ -184,24 +181,11 @@ def test_pymon_log_in_a_container_that_sees_neither_the_settings_nor_the_recordi
         assert list(table(cluster, job, "metrics").value) == [0.5]
 
 
-@pytest.mark.extended
-def test_a_spooled_recording_that_cannot_be_delivered_is_reported_and_comes_later(cluster):
-    astray = (FAST, GPU, "-wc1", "--gpu-monitor-dir=/scrach/me")
-    with cluster.configured(config=SPOOL):
-        job = cluster.submit(LOAD, *astray)
-        assert cluster.state(job) == "COMPLETED"
-        (line,) = cluster.output(job).splitlines()
-        assert "/scrach/me" in line and "waits on c1" in line
-        refusal = " ".join(cluster.run(f"pymon summary {job}", check=False).stderr.split())
-        assert "/scrach/me" in refusal and "without --gpu-monitor" not in refusal
-        cluster.run(line.rpartition(": ")[2])
-        cluster.wait(*cluster.queue())
-        assert len(loaded_gpus(cluster, job)) == 1
-
-        assert "waits on c1" in cluster.run(["srun", *astray, "sleep", "3"]).stderr
-        cluster.wait(*cluster.queue())
-        cluster.run(line.rpartition(": ")[2])
-    assert cluster.run("find /var/tmp -type f", node="c1", user="root").stdout == ""
+def test_srun_names_a_directory_that_cannot_be_made_and_its_rows_go_to_the_usual_one(cluster):
+    done = cluster.run(f"srun {FAST} {GPU} -wc1 --gpu-monitor-dir=/scrach/me {LOAD}")
+    assert "/scrach/me" in done.stderr and "waits on c1" in done.stderr
+    assert len(loaded_gpus(cluster, re.search(r"job (\d+)", done.stderr)[1])) == 1
+    assert leftovers(cluster) == []
 
 
 @pytest.mark.skipif(RELEASE < (25, 11), reason="namespace/linux came with Slurm 25.11")

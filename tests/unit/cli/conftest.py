@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from pymon.recording.launch import Launch
+from tests.unit.store.made_recordings import Made, write_json
+
 PATIENCE_S = 60
 
 
@@ -69,6 +72,15 @@ class Pymon:
     def sampler(self, wrapper):
         lines = self.children(wrapper.pid)
         return next((pid for pid, line in lines.items() if "pymon.sampler" in line), None)
+
+    def spooled(self, attempt=0):
+        """Make the spool of a running job that has no sampler just now."""
+        (self.home / "site.toml").write_text(f'spool_dir = "{self.home}/spool"')
+        made = Made(self.home / f"spool/{os.getuid()}").sampled(attempt=attempt)
+        made.path = made.path.rename(made.path.with_name(f"100@c1.{attempt}.1"))
+        launch = Launch("100", "alpha", "c1", attempt, made.start // 1000)
+        write_json(made.path / "address.json", **launch.to_environ())
+        return made
 
     def journal_rows(self, table):
         """Count what the samplers have written, whether or not it has been delivered."""

@@ -70,12 +70,7 @@ def test_summary_works_on_a_login_node(limited, job):
     assert len(json.loads(result.stdout)["gpus"]) == 2
 
 
-def test_both_sealers_work_under_the_same_limits(pymon, jobs, limited):
-    env = {"PYMON_JOB_ID": "3", "PYMON_CLUSTER": "alpha", "PYMON_NODE": "c1"}
-    env["PYMON_BEGAN"] = str(jobs[2].start // 1000)
-    result = limited(LOGIN_NODE, module="pymon.store.epilog", env=env)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert list(jobs[2].path.glob("gpu/*.parquet"))
+def test_the_sealer_works_under_the_same_limits(pymon, limited):
     assert limited(LOGIN_NODE, "run", "printenv", "OMP_NUM_THREADS").stdout == "64\n"
     assert list(pymon.root.glob("local/*/host/*.parquet"))
 

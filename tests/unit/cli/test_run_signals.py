@@ -74,7 +74,7 @@ def test_nothing_is_left_when_pymon_is_killed(pymon):
     run = Counted(pymon)
     pymon.until(lambda: pymon.journal_rows("host"))
     children = pymon.children(run.pid)
-    assert len(children) == 3
+    assert len(children) == 4
     run.process.kill()
     run.process.wait()
     pymon.until(lambda: all(pymon.state(pid) == "Z" for pid in children))
@@ -87,7 +87,7 @@ def test_nothing_is_left_when_the_command_ends(pymon):
     children = pymon.children(run.pid)
     os.kill(run.command, signal.SIGKILL)
     run.process.wait()
-    assert {pymon.state(pid) for pid in children} == {"Z"}
+    pymon.until(lambda: {pymon.state(pid) for pid in children} == {"Z"})
 
 
 class Terminal:
@@ -132,7 +132,7 @@ def test_ctrl_c_arrives_once_and_ctrl_z_and_fg_work(pymon, terminal):
     terminal.read_to("ready")
     wrapper, command = map(int, terminal.read_to("!").split())
     try:
-        pymon.until(lambda: len(pymon.children(wrapper)) == 3)
+        pymon.until(lambda: len(pymon.children(wrapper)) == 4)
         for _ in range(2):
             terminal.type("\x03")
             terminal.read_to(f"got {int(signal.SIGINT)} !")

@@ -1,7 +1,6 @@
 """pymon.log, pymon.mark, `pymon mark` and `pymon tee`, from real processes."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import pandas
 import pytest
 
 from pymon import load
-from tests.unit.store.made_recordings import Made
 
 JOB = {"SLURM_JOB_ID": "100", "SLURM_CLUSTER_NAME": "alpha", "SLURMD_NODENAME": "c1"}
 PATTERN = r"step (?P<step>\d+)/\d+ loss (?P<loss>\S+) (?P<seconds>[0-9.]+)s/rec"
@@ -73,16 +71,8 @@ os.wait()
     assert list(recorded(pymon, "marks").text) == ["\\xff\\x1b[2J?", "child"]
 
 
-def spooled(pymon, attempt=0):
-    """Make the spool of a running job that has no sampler just now."""
-    (pymon.home / "site.toml").write_text(f'spool_dir = "{pymon.home}/spool"')
-    made = Made(pymon.home / f"spool/{os.getuid()}").sampled(attempt=attempt)
-    made.path = made.path.rename(made.path.with_name(f"100@c1.{attempt}.1"))
-    return made
-
-
 def test_storage_that_hangs_or_fails_does_not_stop_training(pymon):
-    made = spooled(pymon)
+    made = pymon.spooled()
     fifo = made.path / "journal/c1.0.0.log"
     subprocess.run(["mkfifo", fifo], check=True)  # Opening it blocks for ever.
     loop = "for step in range(20_000): pymon.log(step=step)\nprint('done')"
@@ -93,7 +83,7 @@ def test_storage_that_hangs_or_fails_does_not_stop_training(pymon):
 
 
 def test_without_a_sampler_a_mark_goes_to_the_spool_until_the_job_has_ended(pymon):
-    made = spooled(pymon, attempt=1)
+    made = pymon.spooled(attempt=1)
     pymon("mark", "epoch", "-1", env=JOB | {"PYMON_JOB_DIR": "/an/outer/run"})
     made.ended(attempt=1)
     pymon("mark", "too late", env=JOB)
@@ -102,12 +92,10 @@ def test_without_a_sampler_a_mark_goes_to_the_spool_until_the_job_has_ended(pymo
 
 
 def test_rows_that_nothing_takes_for_too_long_are_counted(pymon):
-    made = spooled(pymon)
+    made = pymon.spooled()
     hidden = made.path.rename(pymon.home / "hidden")
-    code = (
-        f"for step in range(10_500): pymon.log(step=step)\nimport os; os.rename({str(hidden)!r}, "
-    )
-    python(pymon, f"{code}{str(made.path)!r})", JOB)
+    show = f"os.rename({str(hidden)!r}, {str(made.path)!r})"
+    python(pymon, f"import os\nfor step in range(10_500): pymon.log(step=step)\n{show}", JOB)
     run = load(made.path)
     assert run.metrics["step"].to_pylist() == list(range(500, 10_500))
     assert run.events.select(["kind", "code"]).to_pylist() == [

@@ -6,8 +6,6 @@ import sys
 import pandas
 import pytest
 
-from tests.unit.store.made_recordings import Made
-
 JOB = {"SLURM_JOB_ID": "100", "SLURM_CLUSTER_NAME": "alpha", "SLURMD_NODENAME": "c1"}
 AWAIT_SAMPLER = """
 import glob, os, time
@@ -43,10 +41,11 @@ def test_a_signal_handler_may_log_at_any_moment(pymon, route):
     if route == "sampler":
         result = pymon("run", sys.executable, "-c", AWAIT_SAMPLER + INTERRUPTED)
     else:
-        made = Made(pymon.root).sampled()
+        made = pymon.spooled()
         options = {"capture_output": True, "text": True, "timeout": 60, "cwd": pymon.home}
         result = subprocess.run([sys.executable, "-c", INTERRUPTED], env=pymon.env | JOB, **options)
         made.ended()
+        pymon("seal")
     assert (result.returncode, result.stdout) == (0, "3000\n"), result.stderr
     assert sorted(map(int, recorded(pymon, "marks").text)) == list(range(1, 3001))
     assert sorted(recorded(pymon, "metrics").step) == list(range(200))
@@ -84,7 +83,7 @@ pymon.log({f"layer{number}": 2 for number in range(5000)}, step=30_000)
 
 
 def test_a_signal_that_the_program_blocks_and_waits_for_does_not_kill_it(pymon):
-    Made(pymon.root).sampled()
+    pymon.spooled()
     code = """
 import os, signal, time, pymon
 pymon.mark("starts the thread")

@@ -22,6 +22,7 @@ def site(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
     (tmp_path / "my home/runs").symlink_to("../scratch/runs")
     (tmp_path / "scratch/back").symlink_to("/")
+    (tmp_path / "local").symlink_to("scratch/runs")
     (tmp_path / "circle").symlink_to("circle")
     return tmp_path
 
@@ -31,7 +32,7 @@ def site(tmp_path, monkeypatch):
     [
         ("my home/not/yet", "nfs4"),
         ("my home/fast/a", "tmpfs"),
-        ("my home/runs/7", "lustre"),
+        ("local/7", "lustre"),
         ("scratch/back/etc", "lustre"),  # Its links are not read, since that could hang.
         ("circle/a", "ext4"),
     ],

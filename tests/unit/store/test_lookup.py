@@ -175,12 +175,6 @@ def test_a_folder_without_samples_is_explained(made):
     assert "before its first sample" in refusal(100)
 
 
-def test_a_spooled_job_is_said_to_be_on_its_nodes(slurm, tmp_path):
-    (tmp_path / "site.toml").write_text('spool_dir = "/var/tmp"')
-    slurm.queues(100, "RUNNING")
-    assert "on the nodes until the job ends" in refusal(100)
-
-
 def test_a_colleagues_job_is_found_where_the_site_shares_it(slurm, tmp_path):
     (tmp_path / "site.toml").write_text(f'dir = "{tmp_path}/%u"')
     job = Made(tmp_path / "someone", user="someone").sampled()
