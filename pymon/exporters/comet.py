@@ -21,7 +21,8 @@ from typing import Any
 
 from pymon.errors import PymonError
 from pymon.exporters.resampled import resample
-from pymon.exporters.tracking import Export, import_extra, new_file, one_line, output_directory
+from pymon.exporters.tracking import Export, import_extra, new_file, output_directory
+from pymon.views.safe_text import printable
 
 # Comet's uploader drops values at random beyond 15,000 of a metric, and is slow long before that.
 _MOST_INTERVALS = 2000
@@ -160,7 +161,6 @@ def _metrics(export: Export) -> Iterator[_Message]:
 
 def _key(name: str) -> str:
     """Fit a name to Comet's limit, and keep long names apart."""
-    name = one_line(name)
     if len(name) <= _LONGEST_KEY:
         return name
     ending = f"-{hashlib.blake2b(name.encode(), digest_size=4).hexdigest()}"
@@ -169,4 +169,4 @@ def _key(name: str) -> str:
 
 def _value(value: object) -> object:
     text = ",".join(map(str, value)) if isinstance(value, list) else value
-    return one_line(text)[:_LONGEST_VALUE] if isinstance(text, str) else value
+    return printable(text)[:_LONGEST_VALUE] if isinstance(text, str) else value

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pymon.live.recent import RecentGpu
 from pymon.live.running import Snapshot
 from pymon.live.standing import RunningJob
+from pymon.views.safe_text import printable
 
 Labels = Mapping[str, object]
 Samples = Iterable[tuple[Labels, float | None]]
@@ -77,5 +78,4 @@ def _selector(labels: Labels) -> str:
 
 
 def _quoted(text: str) -> str:
-    text = text.encode(errors="backslashreplace").decode()
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return printable(text).replace("\\", "\\\\").replace('"', '\\"')

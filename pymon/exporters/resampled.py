@@ -14,6 +14,7 @@ from pymon.analysis.training import read_logged
 from pymon.arrays import Floats
 from pymon.errors import PymonError
 from pymon.run import Run
+from pymon.views.safe_text import printable
 
 _STILL_ARRIVING_S = 30.0  # A running job's latest intervals may lack some nodes' rows.
 
@@ -24,7 +25,7 @@ class Key(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return "/".join(filter(None, self))
+        return printable("/".join(filter(None, self)))
 
 
 class Interval(NamedTuple):

@@ -12,9 +12,10 @@ from pyarrow import csv
 from pymon.analysis.stacks import StackReader
 from pymon.arrays import empty_table, repeated
 from pymon.run import Run
+from pymon.views.safe_text import printable
 
-# Matches text that a spreadsheet would run as a formula
-_FORMULA = r"^([\t\r]|\s*[=+\-@＝＋－＠])"  # noqa: RUF001
+# A spreadsheet runs text that starts with one of these.
+_FORMULA_SIGNS = tuple("=+-@＝＋－＠")  # noqa: RUF001
 _STACKS_AT_ONCE = 5000  # A folded stack can be tens of kilobytes long.
 
 
@@ -64,9 +65,24 @@ def write_parquet(parts: Iterable[pa.Table], file: BinaryIO) -> None:
 
 
 def write_csv(parts: Iterable[pa.Table], file: BinaryIO) -> None:
+    """Write a CSV whose names and cells can neither control a terminal nor run as formulas."""
     for place, rows in enumerate(parts):
-        for column, field in enumerate(rows.schema):
-            if pa.types.is_string(field.type):
-                harmless = pc.replace_substring_regex(rows[column], _FORMULA, r"'\1")
-                rows = rows.set_column(column, field, harmless)
-        csv.write_csv(rows, file, csv.WriteOptions(include_header=place == 0))
+        names = list(map(_inert, rows.column_names))
+        inert = pa.Table.from_arrays(list(map(_inert_column, rows.columns)), names)
+        csv.write_csv(inert, file, csv.WriteOptions(include_header=place == 0))
+
+
+def _inert_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if not pa.types.is_string(column.type):
+        return column
+    distinct = pc.unique(column)
+    texts = distinct.to_pylist()
+    inert = [text and _inert(text) for text in texts]
+    if inert == texts:
+        return column
+    return pc.take(pa.array(inert, column.type), pc.index_in(column, distinct))
+
+
+def _inert(text: str) -> str:
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text

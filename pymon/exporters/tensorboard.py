@@ -14,7 +14,7 @@ import numpy as np
 from pymon.analysis.training import read_logged
 from pymon.arrays import Floats
 from pymon.exporters.resampled import Interval, Key, resample
-from pymon.exporters.tracking import Export, import_extra, new_file, one_line, output_directory
+from pymon.exporters.tracking import Export, import_extra, new_file, output_directory
 
 
 class TensorBoard:
@@ -75,7 +75,7 @@ class TensorBoard:
     def _scalars(self, wall_time: float, step: int, values: dict[Key, float]) -> Any:
         event = self._event(wall_time=wall_time, step=step)
         for key, value in values.items():
-            event.summary.value.add(tag=one_line(str(key)), simple_value=value)
+            event.summary.value.add(tag=str(key), simple_value=value)
         return event
 
 

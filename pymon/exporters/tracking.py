@@ -21,6 +21,7 @@ from pymon.errors import PymonError, UsageError
 from pymon.exporters.tables import write_csv
 from pymon.recording import layout
 from pymon.run import Run
+from pymon.views.safe_text import printable
 
 _YEAR_S = 365 * 86400
 _ROWS_IN_UNDATED_DIGEST = 10_000
@@ -40,7 +41,7 @@ class Export:
     @property
     def name(self) -> str:
         job = self.run.job
-        return " ".join(filter(None, [self.summary.label, job.name if job else None]))
+        return printable(" ".join(filter(None, [self.summary.label, job.name if job else None])))
 
     @property
     def file_name(self) -> str:
@@ -70,7 +71,9 @@ class Export:
     def settings(self) -> dict[str, bool | int | float | str]:
         """Give what `pymon.log_params` recorded. A value that is not a scalar becomes JSON."""
         return {
-            one_line(name): value if isinstance(value, int | float | str) else json.dumps(value)
+            printable(name): printable_values(value)
+            if isinstance(value, int | float | str)
+            else json.dumps(value)
             for name, value in read_settings(self.run).items()
         }
 
@@ -78,16 +81,19 @@ class Export:
         """List the job's marks, a line each. Ranks that set one in the same second share a line."""
         rows = self.run.marks.select(["time", "text"]).drop_null().sort_by("time").to_pylist()
         lines = (
-            f"{row['time'].timestamp() - self.start:7.0f}s  {one_line(row['text'])}" for row in rows
+            f"{row['time'].timestamp() - self.start:7.0f}s  {printable(row['text'])}"
+            for row in rows
         )
         return "\n".join(dict.fromkeys(lines))
 
 
-def one_line(text: str) -> str:
-    """Escape line breaks and other invisible characters."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def printable_values(value: Any) -> Any:
+    """Escape all the text in a JSON value."""
+    if isinstance(value, dict):
+        return {printable(key): printable_values(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(printable_values, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def import_extra(module: str) -> Any:

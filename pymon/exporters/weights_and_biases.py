@@ -4,7 +4,7 @@ import os
 
 from pymon.errors import PymonError
 from pymon.exporters.resampled import resample
-from pymon.exporters.tracking import Export, import_extra
+from pymon.exporters.tracking import Export, import_extra, printable_values
 from pymon.recording import layout
 
 _AXIS = "elapsed_s"
@@ -60,10 +60,9 @@ class WeightsAndBiases:
                     target.log(row, step=trainers_steps + number, commit=True)
                     sent = number + 1
             target.summary[_SENT] = sent
-            target.summary["pymon"] = {
-                **{key: document[key] for key in ("verdict", "gpu_hours", "energy_wh")},
-                "findings": {finding.code: finding.evidence for finding in summary.findings},
-            }
+            facts = {key: document[key] for key in ("verdict", "gpu_hours", "energy_wh")}
+            facts["findings"] = {finding.code: finding.evidence for finding in summary.findings}
+            target.summary["pymon"] = printable_values(facts)
             where = os.path.dirname(target.dir) if self._offline else str(target.url)
             target.finish()
         except self._wandb.Error as error:
@@ -74,7 +73,7 @@ class WeightsAndBiases:
 
 def _config(export: Export, keep_apart: bool) -> dict[str, object]:
     """Give the job's facts and settings. A trainer's own run must keep the settings that it has."""
-    settings, job = export.settings(), export.document["job"]
+    settings, job = export.settings(), printable_values(export.document["job"])
     config: dict[str, object] = dict(settings)
     if settings and (keep_apart or "slurm" in settings):
         config = {"params": settings}

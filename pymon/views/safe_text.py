@@ -1,4 +1,4 @@
-"""Escapes untrusted text for a terminal. Every command imports this, so it imports nothing."""
+"""Escapes untrusted text for any output. Every command imports this, so it imports nothing."""
 
 _SHORT_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 

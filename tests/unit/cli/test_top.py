@@ -190,7 +190,7 @@ def test_prometheus_gets_text_as_text_and_no_sample_for_an_unknown(tmp_path):
     Running(tmp_path, name='a"} 1\nfake{b="\\\udcff').node(BUSY, [(1000, UNOBSERVED)])
     lines = prometheus.to_text(snapshot(tmp_path)).encode().decode().splitlines()
     assert all(line.startswith(("# ", "pymon_")) for line in lines)
-    assert any(r'name="a\"} 1\nfake{b=\"\\\\udcff"' in line for line in lines)
+    assert any(r'name="a\"} 1\\nfake{b=\"\\\\xff"' in line for line in lines)
     [util] = [line for line in lines if line.startswith("pymon_gpu_utilisation_ratio")]
     assert util.endswith(f'node="c1",gpu="0",uuid="{uuid(0)}"}} 0.95')
     assert not any(line.startswith("pymon_job_idle_seconds") for line in lines)
