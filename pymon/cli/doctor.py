@@ -24,7 +24,7 @@ def doctor_command(context: click.Context, user: str | None, as_json: bool) -> N
     \b
       srun --gres=gpu:1 pymon doctor
 
-    It changes nothing. The exit code is 1 if there is a fault; warnings leave it 0.
+    It leaves nothing changed. The exit code is 1 if there is a fault; warnings leave it 0.
     """
     checks = []
     for check in examine(user):

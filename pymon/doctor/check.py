@@ -14,7 +14,7 @@ class Check(NamedTuple):
     fix: str | None = None
 
 
-_TIMEOUT_S = 60
+TIMEOUT_S = 60
 
 
 class Reply(NamedTuple):
@@ -40,7 +40,7 @@ def run_as(
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT_S,
+            timeout=TIMEOUT_S,
             cwd="/",
             env=environment,
             **identity,
@@ -48,5 +48,5 @@ def run_as(
     except OSError as error:
         return Reply(None, "", error.strerror or str(error))
     except subprocess.TimeoutExpired:
-        return Reply(None, "", f"no answer in {_TIMEOUT_S} s")
+        return Reply(None, "", f"no answer in {TIMEOUT_S} s")
     return Reply(done.returncode, done.stdout, done.stderr.strip().rpartition("\n")[2])

@@ -10,7 +10,6 @@ from pymon.analysis.rules import Rules
 from pymon.config import USER_FILE, Config, expand, load_config, site_file, user_name
 from pymon.doctor.check import Check
 from pymon.recording import mounts
-from pymon.recording.access import group_id, reading_group
 
 
 def _check_directory(name: str, directory: str, fix: str) -> Check:
@@ -60,17 +59,6 @@ def check_outages(config: Config) -> Iterator[Check]:
         yield Check("kerberos", "warning", detail, f"Set dir in {site_file()} to a place without.")
 
 
-def _check_group(config: Config) -> Check:
-    name = config.group or ""
-    if group_id(name) is None:
-        detail = f"There is no group {name}, so recordings stay private."
-        return Check("group", "fault", detail, f"Correct group in {site_file()}.")
-    if reading_group(config) is not None:
-        return Check("group", "ok", f"The group {name} can read {user_name()}'s recordings.")
-    detail = f"{user_name()} is not in the group {name}, so their recordings stay private."
-    return Check("group", "warning", detail, "Choose a group that all users belong to.")
-
-
 def _checks() -> Iterator[Check]:
     config = load_config()
     for problem in Rules.of_site(config).problems:
@@ -83,8 +71,6 @@ def _checks() -> Iterator[Check]:
             "spool", directory, f"On each compute node: install -d -m 1777 {directory}"
         )
     yield from check_outages(config)
-    if config.group:
-        yield _check_group(config)
 
 
 if __name__ == "__main__":

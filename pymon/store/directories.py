@@ -69,7 +69,10 @@ def roots_of_everyone(config: Config) -> list[str]:
         return [pattern]
     ending = pattern[len(head) + 2 :].partition("/")[0]
     found = glob(f"{escape(head)}*{escape(ending)}")
-    return sorted(pattern.replace("%u", path[len(head) :].removesuffix(ending)) for path in found)
+    names = {path[len(head) :].removesuffix(ending) for path in found}
+    if not os.access(os.path.dirname(head) or ".", os.R_OK):  # Some sites let nobody list it.
+        names |= {user.pw_name for user in pwd.getpwall()}
+    return sorted(pattern.replace("%u", name) for name in names)
 
 
 def find_directories(
@@ -94,7 +97,7 @@ def find_directories(
 
 
 @contextmanager
-def open_directory(path: str) -> Iterator[int]:
+def open_directory(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
     """Open a directory one path component at a time, checking the owner of each symlink."""
     names, links = os.path.abspath(path).split("/"), 0
     here = os.open("/", os.O_PATH)
@@ -114,7 +117,7 @@ def open_directory(path: str) -> Iterator[int]:
                 following = os.open("/" if target[0] == "/" else ".", os.O_PATH, dir_fd=here)
             os.close(here)
             here = following
-        directory = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=here)
+        directory = os.open(".", flags | os.O_DIRECTORY, dir_fd=here)
     finally:
         os.close(here)
     try:

@@ -61,7 +61,7 @@ def test_each_fault_of_a_careless_site_is_named(cluster):
     assert "user2 cannot run the sampler" in found["sampler", "fault"]
     assert "user2 cannot write in /scratch/user2" in found["storage", "fault"]
     assert "install -d -m 1777 /var/spool/none" in found["spool", "fault"]
-    assert "user2 is not in the group" in found["group", "warning"]
+    assert "probe recording failed" in found["group", "warning"]
     assert found["config", "fault"].count("gmp") == 1
 
 
