@@ -31,7 +31,7 @@ _COMMANDS = {
     "export": ("export", "Write a job as CSV or Parquet, or for TensorBoard, W&B or Comet."),
     "import": ("importing", "Add what a job logged to its recording, or convert GPU logs."),
     "seal": ("recordings", "Turn into Parquet whatever ended jobs have left as journals."),
-    "prune": ("recordings", "Remove your old recordings."),
+    "prune": ("prune", "Remove old recordings."),
     "doctor": ("doctor", "Check this site's install, and give the fix for each fault."),
 }
 _NEED_NUMPY = ("summary", "plot", "watch", "top", "compare", "trace", "usage", "export", "import")

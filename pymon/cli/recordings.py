@@ -1,4 +1,4 @@
-"""Defines the commands that manage recordings: `list`, `path`, `seal` and `prune`."""
+"""Defines the commands that manage recordings: `list`, `path` and `seal`."""
 
 import json
 import os
@@ -6,13 +6,12 @@ import shutil
 import sys
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import click
 
 from pymon import limits, store
-from pymon.cli.options import job_argument, location_options, parse_age, progress_bar, site_rules
+from pymon.cli.options import job_argument, location_options, progress_bar, site_rules
 from pymon.config import expand, load_config
 from pymon.errors import PymonError
 from pymon.store.description import Recording
@@ -180,46 +179,6 @@ def seal_command(cluster: str | None, root: str | None) -> None:
     message = f"Sealed {len(ended) - len(failures):,} of your recordings."
     if not_ended := len(recordings) - len(ended):
         message += f" Left {not_ended:,} not known to have ended."
-    click.echo(message, err=True)
-    if failures:
-        raise PymonError("\n".join(failures))
-
-
-@click.command("prune")
-@click.option(
-    "--older-than",
-    "before_s",
-    required=True,
-    metavar="AGE",
-    callback=parse_age,
-    help="Remove jobs that ended before this age or date: 90d, 1y or 2026-01-31.",
-)
-@click.option("-n", "--dry-run", is_flag=True, help="Only list what would be removed.")
-@location_options
-def prune_command(before_s: float, dry_run: bool, cluster: str | None, root: str | None) -> None:
-    """Remove your old recordings. Only jobs that are known to have ended are removed."""
-    from pymon.store import pruning
-
-    top = Path(os.path.abspath(_root(root)))
-    old, not_ended, elsewhere = pruning.survey(top, cluster, before_s)
-    removed, size, failures = 0, 0, []
-    for recording, job_size in old:
-        try:
-            if not dry_run:
-                pruning.remove(recording.path)
-        except OSError as error:
-            failures.append(f"{recording.path} could not be removed: {error.strerror}.")
-        else:
-            removed, size = removed + 1, size + job_size
-            click.echo(printable(str(recording.path)))
-    if not dry_run:
-        pruning.finish_interrupted(top, cluster)
-    message = f"{'Would remove' if dry_run else 'Removed'} {removed:,} of your recordings"
-    message += f", {size / (1 << 20):,.1f} MiB."
-    if not_ended:
-        message += f" Left {not_ended:,} not known to have ended."
-    if elsewhere:
-        message += f" Left {elsewhere:,} stored elsewhere: prune those with --dir PATH."
     click.echo(message, err=True)
     if failures:
         raise PymonError("\n".join(failures))
