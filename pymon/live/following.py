@@ -1,7 +1,7 @@
 """Follows a job from before it starts until it ends, reading only the rows that are new."""
 
 import math
-import threading
+import os
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ from pymon.store import missing, task_ranges
 from pymon.store.description import Recording
 from pymon.store.journal import BLOCK_BYTES, Journal
 from pymon.store.parquet import read_sealed
-from pymon.store.undelivered import overdue_after_s
+from pymon.store.undelivered import overdue_after_s, start_apart
 
 Row = dict[str, Any]
 Batch = tuple[str, str | None, pa.Table]  # The table's name, the node and the rows
@@ -150,7 +150,7 @@ class LiveJob:
         self._tails: dict[str, _StreamTail] = {}
         self._source = _GrowingSource()
         self._marked_at = -math.inf
-        self._marker: threading.Thread | None = None
+        self._toucher: int | None = None
         self._stacks: dict[str | None, StackReader] = defaultdict(StackReader)
 
     def poll(self) -> Iterator[tuple[str, pa.Table]]:
@@ -167,16 +167,14 @@ class LiveJob:
                     yield table, rows
 
     def _ask_for_prompt_delivery(self) -> None:
-        """Touch the mark that the couriers look for, in a thread in case writing hangs."""
-
-        def touch() -> None:
+        """Touch the mark that the couriers look for, in a process that may be left to hang."""
+        with suppress(OSError):
+            if self._toucher and os.waitpid(self._toucher, os.WNOHANG)[0] == 0:
+                return
+        self._toucher = None
+        if files.is_own(self.recording.path):
             with suppress(OSError):
-                if files.is_own(self.recording.path):
-                    layout.watch_mark(self.recording.path).touch(0o600)
-
-        if not (self._marker and self._marker.is_alive()) and not self.recording.obstacle:
-            self._marker = threading.Thread(target=touch, daemon=True)
-            self._marker.start()
+                self._toucher = start_apart(["touch", str(layout.watch_mark(self.recording.path))])
 
     def _add(self, table: str, name: str | None, rows: pa.Table) -> None:
         if self._keeps_rows and table != "processes":

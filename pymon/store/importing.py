@@ -10,9 +10,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from pymon.arrays import repeated
+from pymon.config import load_config
 from pymon.errors import PymonError, UsageError
 from pymon.recording import files, layout
-from pymon.recording.access import make_subdirectory
+from pymon.recording.access import make_directories, make_subdirectory
 from pymon.recording.files import write_json
 from pymon.run import Run
 from pymon.schema import TABLES
@@ -40,7 +41,7 @@ def write_imported(runs: Iterable[Run], directory: Path, several: bool) -> Impor
     directory = directory.resolve()
     draft = directory.with_name(f".{directory.name}.{os.urandom(4).hex()}")
     try:
-        draft.mkdir(parents=True)
+        make_directories(draft, load_config())
         writer = _Writer(draft, several)
         for run in runs:
             writer.add(run)

@@ -30,14 +30,18 @@ def overdue_after_s(interval_s: float | None) -> float:
     return 2 * (interval_s or 0.0) + 2 * spool.DELIVERED_EVERY_S
 
 
+def start_apart(words: list[str]) -> int:
+    """Start a program that holds none of this one's streams open, and return its pid."""
+    quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
+    return os.posix_spawnp(words[0], words, os.environ, file_actions=quiet)
+
+
 def why_not_writable(directory: Path) -> str | None:
     """Try to write there, or in its nearest parent, in a process that can be left if it hangs."""
     existing = next(filter(os.path.exists, (directory, *directory.parents)))
     path = existing / f".probe.{os.urandom(4).hex()}"
-    quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
-    line = [sys.executable, "-I", "-S", "-c", _PROBE, str(path)]
     with suppress(OSError):
-        pid = os.posix_spawn(sys.executable, line, os.environ, file_actions=quiet, setsid=True)
+        pid = start_apart([sys.executable, "-I", "-S", "-c", _PROBE, str(path)])
         # Counted in steps, which a crowded machine stretches as it does the probe.
         for _ in range(round(_PROBE_TIMEOUT_S / 0.01)):
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
