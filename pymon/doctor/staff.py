@@ -102,7 +102,7 @@ def _permissions(path: Path) -> tuple[int, int, str]:
 
 
 def _make(launch: Launch, probe: _Probe) -> None:
-    destination.prepare_final_directory(launch, load_config())
+    destination.prepare_directory(launch, load_config())
     access.make_subdirectory(probe.file.parent)
     files.write_json(probe.file, {})
 

@@ -95,4 +95,4 @@ def report_of(cluster, job):
 
 def longest_gap_s(rows):
     rows = rows.sort_values("time")
-    return (rows.time.diff().dt.total_seconds() - rows.duration_s).max()
+    return (rows.time.diff().dt.total_seconds() - rows.duration_s).fillna(0).max()
