@@ -252,6 +252,9 @@ class Event:
     message: str | None
     count: int
     span: Span | None
+    # After a block or a skipped GPU: it "answered" again, or stayed "silent", or it and all of the
+    # job's other GPUs on the node did: "all_silent".
+    outcome: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

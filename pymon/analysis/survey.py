@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from pymon.analysis import silences
 from pymon.analysis.allocation import (
     NodeAllocation,
     last_attempt,
@@ -44,6 +45,7 @@ class Survey:
         self.gpus_in_attempt: dict[int, int] = defaultdict(int)
         self._observed_s: dict[int, float] = defaultdict(float)
         self.nodes_with_rows: set[str | None] = set()
+        self.last_rows: dict[tuple[str | None, int | None], float] = {}  # By node and GPU index
         self._gaps: dict[str | None, list[Span]] = defaultdict(list)
         self._samplers: dict[str | None, list[Node]] = defaultdict(list)
         for sampler in run.nodes:
@@ -127,6 +129,9 @@ class Survey:
         held = self._record_coverage(node, series, attempts)
         for attempt in {*held, *attempts}:
             self.gpus_in_attempt[attempt] += 1
+        if series is not None:
+            key = node.name, gpu.index
+            self.last_rows[key] = max(self.last_rows.get(key, 0.0), float(series.end[-1]))
         timed = series.timed if series else bool(held)
         summary = GpuSummary(
             job_id=self.job_id,
@@ -173,7 +178,9 @@ def _gpu_order(gpu: GpuSummary) -> tuple[object, ...]:
 def data_quality(survey: Survey) -> DataQuality:
     """Report what is missing from a run's data, or doubtful in it."""
     run = survey.run
-    events = _read_events(run)
+    events = tuple(
+        silences.with_outcome(event, survey.gpus, survey.last_rows) for event in _read_events(run)
+    )
     read = run.quality  # This comes last, because damage is found only as tables are read.
     expected = {*(run.job.nodes if run.job else ()), *(sampler.node for sampler in run.nodes)}
     expected.update(node for attempt in survey.attempts for node in attempt.nodes)
@@ -216,6 +223,7 @@ def _notes(survey: Survey, events: tuple[Event, ...]) -> Iterator[str]:
     samplers, gpus = survey.run.nodes, survey.gpus
     if any(event.kind == "driver_unavailable" for event in events) and not gpus:
         yield "No NVIDIA driver could be used, so only CPU, RAM and I/O were recorded."
+    yield from silences.notes(events)
     if unattributed := {s.node for s in samplers if s.attribution == "unattributed" and s.gpus}:
         yield (
             f"Unattributed GPUs on {listing(sorted(unattributed))}: nothing said which were the "
@@ -247,7 +255,7 @@ def _notes(survey: Survey, events: tuple[Event, ...]) -> Iterator[str]:
 
 _EVENT_COLUMNS = ("gpu_index", "gpu_uuid", "kind", "code", "message")
 # The `code` of these events is a count, so repeats add up.
-_COUNTED = ("ecc_corrected", "ecc_uncorrected", "oom_kill", "storage_trouble")
+_COUNTED = ("ecc_corrected", "ecc_uncorrected", "oom_kill", "storage_trouble", "readings_resumed")
 # The message of these names a metric or setting, so different messages are kept apart.
 _NAMED = (
     *("metric_unavailable", "stacks_unavailable", "config_ignored", "counter_reset"),

@@ -44,18 +44,13 @@ def main() -> None:
     gc.disable()  # Modules make many objects, and no garbage.
     from pymon.recording.launch import Launch
     from pymon.sampler.loop import Loop
-    from pymon.sampler.source import SourceHungError
 
     gc.freeze()
     gc.enable()
     launch = Launch.from_environ()
     if not launch.job_id and not launch.run_directory:
         sys.exit("pymon's sampler is started by Slurm's gpu_monitor plugin. Try `pymon run`.")
-    try:
-        Loop(launch).run()
-    except SourceHungError as error:
-        print(error, flush=True)
-        os._exit(1)
+    Loop(launch).run()
     # Skip nvmlShutdown and exit handlers: they hang on a faulty GPU, and the kernel cleans up.
     os._exit(0)
 

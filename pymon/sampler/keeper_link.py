@@ -60,6 +60,11 @@ class Listener:
         self.rows_asked = True
         self.wake()
 
+    def is_stopping(self) -> bool:
+        """Say whether the keeper has asked to stop by now. This is for the main thread."""
+        self.wait(0)
+        return self.stop_asked
+
     def wait(self, timeout_s: float) -> None:
         for descriptor, _ in self._poll.poll(max(timeout_s, 0) * 1000):
             try:
@@ -74,7 +79,7 @@ class Listener:
 
 
 class CrashMarker:
-    """Tells a restarted sampler which driver call crashed or hung the last, so it can avoid that.
+    """Tells a restarted sampler which driver call crashed the last one, so it can avoid that.
 
     The keeper holds the page across restarts. Byte 0 is the slot of whatever is being called.
     Each slot is a "crashed" byte and a GPU's UUID. Jobs run through upgrades, so keep this layout.
@@ -82,7 +87,7 @@ class CrashMarker:
 
     NOTHING, DRIVER, XID_EVENTS, _FIRST_GPU = range(4)
     _SLOTS = _PAGE_SIZE // _SLOT_SIZE
-    # If more GPUs than this fail, the driver is at fault, and each retry may leave a process stuck.
+    # If more GPUs than this crash, the driver is at fault.
     _MOST_GPUS = 2
 
     def __init__(self, restart_signal: int | None) -> None:
@@ -92,8 +97,8 @@ class CrashMarker:
             if os.fstat(_PAGE_DESCRIPTOR).st_size == _PAGE_SIZE:
                 self._page = mmap.mmap(_PAGE_DESCRIPTOR, _PAGE_SIZE)
         interrupted, self.calling = self.calling, self.NOTHING
-        # No driver call ends in SIGKILL: that is the OOM killer, or a person.
-        if 0 < interrupted < self._SLOTS and restart_signal != signal.SIGKILL:
+        # A crash is a signal, but never SIGKILL: that is the OOM killer, or a person.
+        if 0 < interrupted < self._SLOTS and restart_signal and restart_signal != signal.SIGKILL:
             self._page[interrupted * _SLOT_SIZE] = 1
         if sum(map(self.has_crashed, range(self._FIRST_GPU, self._SLOTS))) > self._MOST_GPUS:
             self._page[self.DRIVER * _SLOT_SIZE] = 1

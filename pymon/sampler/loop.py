@@ -1,6 +1,5 @@
 """Runs the sampler's main loop: `Loop` decides when to read, and `Recorder` reads and stores."""
 
-import contextlib
 import math
 import os
 import time
@@ -19,7 +18,7 @@ from pymon.sampler.host import HostSource
 from pymon.sampler.inbox import Inbox
 from pymon.sampler.job_processes import find_job_processes
 from pymon.sampler.keeper_link import CrashMarker, Listener
-from pymon.sampler.source import SourceHungError, Sources, Tick
+from pymon.sampler.source import Sources, Tick
 from pymon.sampler.stacks import StackSource
 from pymon.sampler.storage import Storage
 
@@ -71,7 +70,7 @@ class Recorder:
                 processes,
                 log,
                 storage.gpus_are_shared,
-                listener.wake,
+                listener,
             ),
         )
         if gpus:
@@ -194,7 +193,7 @@ class Loop:
         self._starting = self._recorder.is_starting()
 
     def run(self) -> None:
-        """Sample until the keeper closes stdin. Raises SourceHungError."""
+        """Sample until the keeper closes stdin."""
         while not self._listener.stop_asked:
             self._poll_s = self._choose_poll_s()
             self._send_heartbeat()
@@ -242,14 +241,10 @@ class Loop:
 
     def _check_start_up(self) -> None:
         """Plan a partial row for just after the sources have started, unless a tick is near."""
-        try:
-            if self._starting and not self._recorder.is_starting():
-                self._starting = False
-                if self._clock.now() + 0.4 < self._tick_at:
-                    self._early = sorted([*self._early, self._clock.now() + 0.15])
-        except SourceHungError:
-            self._recorder.close(_STOP_TIMEOUT_S)
-            raise
+        if self._starting and not self._recorder.is_starting():
+            self._starting = False
+            if self._clock.now() + 0.4 < self._tick_at:
+                self._early = sorted([*self._early, self._clock.now() + 0.15])
 
     def _do_what_is_due(self, suspended: bool) -> None:
         now = self._clock.now()
@@ -289,8 +284,7 @@ class Loop:
 
     def _finish(self) -> None:
         deadline = self._clock.now() + _STOP_TIMEOUT_S
-        with contextlib.suppress(SourceHungError):  # The job is over, so a restart would not help.
-            self._recorder.is_starting(_LAST_WAIT_FOR_SOURCES_S)
+        self._recorder.is_starting(_LAST_WAIT_FOR_SOURCES_S)
         if any(self._recorder.sources.call(lambda source: source.is_behind())):
             time.sleep(_SHORTEST_PARTIAL_ROW_S)
         now = self._clock.now()

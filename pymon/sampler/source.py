@@ -72,10 +72,6 @@ class Source(Protocol):
         return
 
 
-class SourceHungError(Exception):
-    """Ends the sampler, since only a restart by the keeper gets rid of a hung call."""
-
-
 class Isolation:
     """A context that swallows exceptions, and logs the first as an event."""
 
@@ -87,7 +83,7 @@ class Isolation:
         return
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, SourceHungError):
+        if not isinstance(error, Exception):
             return False
         if not self._reported:
             self._reported = True

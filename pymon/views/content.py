@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from pymon.analysis import words
+from pymon.analysis import silences, words
 from pymon.analysis.findings import CHECKS
 from pymon.analysis.findings.case import typical_pct
 from pymon.analysis.findings.hardware import is_harmless
@@ -351,6 +351,7 @@ def data_quality(summary: Summary, everything: bool) -> list[Field]:
     was_ended = any(finding.code == "ended_by_guard" for finding in summary.findings)
     told = ("idle_cancel", "idle_warning") if was_ended else ("idle_cancel",)
     events = [event for event in quality.events if event.kind not in told]
+    events = [event for event in events if not silences.is_in_notes(event)]
     remarks = [*_missing(summary), *quality.notes, *_events(events)]
     if len(remarks) > _MOST_REMARKS and not everything:
         rest = len(remarks) - _MOST_REMARKS + 1

@@ -97,7 +97,7 @@ def _quality(quality: DataQuality, origin: float) -> Json:
     return {
         **_record(quality, omit="gaps events"),
         "gaps": [_record(gap, origin) for gap in quality.gaps],
-        "events": [_record(event, origin) for event in quality.events],
+        "events": [_record(event, origin, omit="outcome") for event in quality.events],
     }
 
 

@@ -143,6 +143,16 @@ def _without_conflicts(findings: Sequence[Finding]) -> list[Finding]:
     return [replace(f, options=()) if 0 < CHECKS[f.code].resize_rank < top else f for f in findings]
 
 
+def _went_blind(case: Case) -> bool:
+    """Say whether the driver fell silent for good, well before the end. A hang would go unseen."""
+    began = max((attempt.span.start for attempt in case.summary.attempts), default=0.0)
+    return any(
+        event.span and event.span.end >= began and not case.is_final(event.span)
+        for event in case.summary.quality.events
+        if event.outcome in ("silent", "all_silent")
+    )
+
+
 def _why_unknown(case: Case, found: Sequence[Finding]) -> str | None:
     """Say why the run cannot be called fine, even if no problem is found."""
     summary, hours = case.summary, case.summary.gpu_hours
@@ -162,6 +172,8 @@ def _why_unknown(case: Case, found: Sequence[Finding]) -> str | None:
     unseen = hours.unobserved > hours.total / 2 and summary.job is not None
     if unseen or 2 * sum(not gpu.known_s for gpu in case.gpus) > len(case.gpus):
         return "most of the GPU-hours were not observed"
+    if _went_blind(case):
+        return "the NVIDIA driver stopped answering, so the rest of the run was not observed"
     if case.has_failed:
         return f"the job failed, {_NO_REASON}"
     if not summary.ended and hours.unused:

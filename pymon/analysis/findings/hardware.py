@@ -2,7 +2,7 @@
 
 import math
 
-from pymon.analysis import words
+from pymon.analysis import silences, words
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, Result, any_of, check, columns, long_run
 from pymon.analysis.findings.high_utilisation import find_outliers
@@ -21,7 +21,7 @@ _HARMLESS_XIDS |= {162, 163, 164, 165}
 # stopped channel (8), or an exception in a copy, video or JPEG engine.
 _RESTART_XIDS = {8, 39, 40, 41, 60, 68, 70, 71, 72, 75, 76, 77, 82, 83, 84, 85, 86, 88, 89, 94, 139}
 _RESTART_XIDS |= {*range(96, 106), *range(126, 136)}
-_FAULT_EVENTS = ("xid", "ecc_uncorrected", "gpu_lost", "gpu_skipped")
+_FAULT_EVENTS = ("xid", "ecc_uncorrected", "gpu_lost")
 _LONGER_RUN = 3.0  # A leak is a problem if it would fill memory in a run this many times as long.
 _MORE_RAM = 2  # After an OOM kill the true need is unknown, so suggest this multiple of the limit.
 _CLOCK_REASONS = columns("throttle_reasons")
@@ -289,7 +289,11 @@ def is_harmless(event: Event) -> bool:
 
 def _faults(case: Case) -> list[Event]:
     events = case.summary.quality.events
-    return [event for event in events if event.kind in _FAULT_EVENTS and not is_harmless(event)]
+    return [
+        event
+        for event in events
+        if (event.kind in _FAULT_EVENTS and not is_harmless(event)) or silences.blames_gpu(event)
+    ]
 
 
 def _slowed_by(case: Case, cause: str, least_pct: float) -> dict[Profile, Slowdown]:

@@ -45,7 +45,7 @@ class GpuProcesses:
     def discard_samples(self) -> None:
         """Read past the samples so far. Their timestamps may count from boot, so no clock helps."""
         self._last_seen_us = 0
-        self._utilisation_by_pid()
+        self.utilisation_by_pid()
 
     def memory_by_pid(self) -> tuple[int, dict[int, int]]:
         """Return NVML's return code, and the bytes that each process holds, whoever owns it."""
@@ -57,10 +57,10 @@ class GpuProcesses:
             found += self._list("nvmlDeviceGetMPSComputeRunningProcesses")[1]
         return code, {process.pid: process.usedGpuMemory for process in found}
 
-    def rows(self, memory_by_pid: dict[int, int]) -> list[Row]:
+    def rows(self, memory_by_pid: dict[int, int], utilisation: dict[int, float]) -> list[Row]:
+        """Name the processes. This is for the main thread, as it may update the job's list."""
         trusted = self._pid_check.can_look_up(memory_by_pid, self._job.workers)
         names = {pid: self._name_if_in_job(pid) if trusted else None for pid in memory_by_pid}
-        utilisation = self._utilisation_by_pid()
         return [
             {
                 **self._device.key,
@@ -96,7 +96,7 @@ class GpuProcesses:
         self._device.shared = True
         return None
 
-    def _utilisation_by_pid(self) -> dict[int, float]:
+    def utilisation_by_pid(self) -> dict[int, float]:
         """Average each process's new samples. One without any is unknown, not necessarily idle."""
         since_us = self._last_seen_us
         readings: dict[int, list[int]] = {}

@@ -5,20 +5,21 @@ A new metric needs its column in schema.py, and one line here: in `_GPM_METRICS`
 """
 
 import math
+import threading
 from collections.abc import Callable, Collection
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
-from functools import cache
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pynvml
 
 from pymon.config import Config
 from pymon.recording.journal import EventLog, Row
+from pymon.sampler.clock import Clock
 from pymon.sampler.gpu import nvml
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.gpu.processes import GpuProcesses
 from pymon.sampler.gpu.utilisation import Utilisation
-from pymon.sampler.source import Tick
 
 SHORTEST_ROW_S = 0.001
 
@@ -66,18 +67,25 @@ class GpuLostError(Exception):
     """Abandons the row at once, since further calls on a lost GPU tend to hang."""
 
 
+class Reading(NamedTuple):
+    row: Row
+    process_rows: Callable[[], list[Row]]  # Makes no driver call, and is for the main thread
+
+
 class Reader:
     """Reads one device. Its constructor and every method may raise GpuLostError."""
 
     def __init__(
-        self, device: Device, processes: GpuProcesses, config: Config, log: EventLog, now: float
+        self, device: Device, processes: GpuProcesses, config: Config, log: EventLog, clock: Clock
     ) -> None:
         self._device, self._board, self._key = device, device.board, device.key
         self._processes, self._log = processes, log
+        self._clock, self._steps_back = clock, clock.steps_back
         self._pcie_wanted = config.pcie_without_gpm
         self._working: set[str] = set()  # The metrics whose last call succeeded
         self._reported_lost: set[str] = set()
         self._counters: dict[str, int | None] = {}  # Cumulative values at the last whole row
+        self._counted_at: dict[str, float] = {}  # When the driver gave those values
         self._row_start = 0.0
         self._slow: Row = {}
         self._slow_at, self._rows_since_slow = -math.inf, 0
@@ -86,6 +94,7 @@ class Reader:
         )
         gpm = _Gpm(device, self._check) if config.gpm else None
         self._gpm = gpm if gpm and gpm.supported else None
+        now = clock.now()
         self._utilisation = None if device.parent else Utilisation(self._board, self._check, now)
         pci = nvml.optional(pynvml.nvmlDeviceGetPciInfo, self._board)
         device.details.update(
@@ -93,18 +102,30 @@ class Reader:
             pci_bus_id=pci.busId if pci else None,
             gpm=self._gpm is not None,
         )
-        device.details["memory_total_mib"] = self.skip_to(now).get("memory_total_mib")
+        device.details["memory_total_mib"] = self._skip_to(now).get("memory_total_mib")
         if not self._working.issuperset(_ECC_EVENTS):
             device.lacks.append("ecc_events")
 
-    def read(self, tick: Tick, list_processes: bool) -> None:
-        if tick.now - self._row_start >= SHORTEST_ROW_S:
-            row, memory_by_pid = self._read_row(tick.now, tick.whole)
-            tick.rows["gpu"].append(row)
-            if memory_by_pid and list_processes:
-                tick.rows["processes"] += self._processes.rows(memory_by_pid)
+    def read(self, now: float, whole: bool, list_processes: bool) -> Reading | None:
+        if now - self._row_start < SHORTEST_ROW_S:
+            return None
+        row, memory_by_pid = self._read_row(now, whole)
+        if not (memory_by_pid and list_processes):
+            return Reading(row, list)
+        utilisation = self._processes.utilisation_by_pid()
+        return Reading(row, partial(self._processes.rows, memory_by_pid, utilisation))
 
-    def skip_to(self, now: float) -> Row:
+    def try_calls(self) -> None:
+        """Make each of a tick's calls, and let the current row go on."""
+        self._read_row(self._clock.now(), whole=False)
+        self._processes.discard_samples()
+
+    def start_row(self) -> None:
+        """Leave the time since the last row unobserved."""
+        self._skip_to(self._clock.now())
+        self._processes.discard_samples()
+
+    def _skip_to(self, now: float) -> Row:
         """Make `now` the start of the next row. ECC errors until then are still reported."""
         self._counters = {name: self._counters.get(name) for name in _ECC_EVENTS}
         if self._gpm:
@@ -112,6 +133,7 @@ class Reader:
         return self._read_row(now, whole=True)[0]
 
     def drain(self, now: float) -> None:
+        self._follow_clock()
         if self._utilisation:
             self._utilisation.drain(now)
 
@@ -123,17 +145,22 @@ class Reader:
         wanted = self._device.index in indices
         return [self._utilisation.ago(seconds)] if wanted and self._utilisation else []
 
-    def discard_samples(self) -> None:
+    def _follow_clock(self) -> None:
+        """Samples may be stamped by the node's clock. After a step back, none would look new."""
+        if self._steps_back == self._clock.steps_back:
+            return
+        self._steps_back = self._clock.steps_back
         if self._utilisation:
             self._utilisation.discard_samples()
         self._processes.discard_samples()
 
     def _read_row(self, now: float, whole: bool) -> tuple[Row, dict[int, int]]:
         """Return the row since the last whole one, and the bytes that each process holds."""
+        self._follow_clock()
         duration_s = now - self._row_start
         row: Row = {**self._key, "duration_s": round(duration_s, 3)}
         total_mj = self._get("energy_j", c_ulonglong, "nvmlDeviceGetTotalEnergyConsumption")
-        energy_mj = self._increase("energy_j", total_mj, whole)
+        energy_mj = self._amount("energy_j", total_mj, duration_s, whole)
         if self._utilisation:
             self._utilisation.fill(row, now, whole)
         if self._gpm:
@@ -214,7 +241,7 @@ class Reader:
             known = answered and self._check("NVLink traffic", field.nvmlReturn)
             member = nvml.VALUE_MEMBERS.get(field.valueType)
             total_kib = int(getattr(field.value, member)) if known and member else None
-            if (kib := self._increase(column, total_kib, whole)) is not None:
+            if (kib := self._amount(column, total_kib, duration_s, whole)) is not None:
                 row[column] = round(kib / 1024 / duration_s, 1)
         if self._pcie_wanted:  # Off by default, since each call blocks for 20 ms.
             for column, counter in _PCIE_COUNTERS.items():
@@ -233,6 +260,14 @@ class Reader:
         value = c_type()
         code = nvml.function(function)(self._board, *arguments, byref(value))
         return value.value if self._check(metric, code) else None
+
+    def _amount(self, metric: str, total: int | None, duration_s: float, whole: bool) -> int | None:
+        """Return a counter's increase in the row's duration, however late the driver gave it."""
+        now, before = self._clock.now(), self._counted_at.get(metric, -math.inf)
+        if whole:
+            self._counted_at[metric] = now
+        increase = self._increase(metric, total, whole)
+        return increase and round(increase * duration_s / max(now - before, SHORTEST_ROW_S))
 
     def _increase(self, metric: str, total: int | None, whole: bool) -> int | None:
         """Return how much a cumulative counter has grown since the last whole row."""
@@ -264,14 +299,18 @@ class Reader:
         return False
 
 
-@cache
-def _gpm_request() -> tuple[nvml.nvmlGpmMetricsGet_t, list[nvml.nvmlGpmMetric_t]]:
-    """Return the request, which all GPUs share as it is 40 KiB, and its entries that are in use."""
-    request = nvml.nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS))
-    results = request.metrics[: len(_GPM_METRICS)]
-    for result, (metric_id, _) in zip(results, _GPM_METRICS.values(), strict=True):
-        result.metricId = metric_id
-    return request, results
+class _GpmRequest(threading.local):
+    """GPUs share this 40 KiB. Each thread has its own, since a blocked call writes to it late."""
+
+    def __init__(self) -> None:
+        count = len(_GPM_METRICS)
+        self.request = nvml.nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, count)
+        self.results = self.request.metrics[:count]
+        for result, (metric_id, _) in zip(self.results, _GPM_METRICS.values(), strict=True):
+            result.metricId = metric_id
+
+
+_GPM_REQUEST = _GpmRequest()
 
 
 class _Gpm:
@@ -309,7 +348,7 @@ class _Gpm:
             self._earlier, self._later, self.earlier_at = self._later, self._earlier, now
 
     def _compare_samples(self, row: Row) -> None:
-        request, results = _gpm_request()
+        request, results = _GPM_REQUEST.request, _GPM_REQUEST.results
         request.sample1, request.sample2 = self._earlier, self._later
         if not self._check("GPM's figures", nvml.function("nvmlGpmMetricsGet")(byref(request))):
             return

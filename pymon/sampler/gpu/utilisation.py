@@ -5,6 +5,7 @@ A sample covers one period, which ends at its timestamp. Some GPUs leave idle pe
 Timestamps may count from boot or from 1970, so the mean uses only their differences.
 """
 
+import threading
 import time
 from collections import deque
 from ctypes import byref, c_uint, c_ulonglong
@@ -24,7 +25,16 @@ _GAPS_KEPT = 64
 _DRAINS_KEPT = 3
 # Rings hold 72 to 120 samples. One that gives about as many may have overwritten others.
 _NEARLY_FULL = 64
-_SAMPLES = (nvml.nvmlSample_t * 1024)()  # Every ring is read into this.
+
+
+class _Buffer(threading.local):
+    """Rings are read into this. Each thread has its own, since a blocked call writes to it late."""
+
+    def __init__(self) -> None:
+        self.samples = (nvml.nvmlSample_t * 1024)()
+
+
+_BUFFER = _Buffer()
 
 
 class Utilisation:
@@ -206,14 +216,15 @@ class _Ring(RingMean):
 
     def _fetch(self) -> tuple[int, list[int], list[int]]:
         """Return NVML's return code, and the new samples' timestamps and values, oldest first."""
-        since_us, value_type, count = self._last_seen_us, c_uint(), c_uint(len(_SAMPLES))
-        outputs = (byref(value_type), byref(count), _SAMPLES)
+        samples = _BUFFER.samples
+        since_us, value_type, count = self._last_seen_us, c_uint(), c_uint(len(samples))
+        outputs = (byref(value_type), byref(count), samples)
         get = nvml.function("nvmlDeviceGetSamples")
         code = get(self._handle, self._sample_type, c_ulonglong(since_us), *outputs)
         if code or not count.value or value_type.value != pynvml.NVML_VALUE_TYPE_UNSIGNED_INT:
             return code, [], []
         # Take each nvmlSample_t's timeStamp and uiVal by stride: a tick reads hundreds of samples.
-        raw = memoryview(_SAMPLES)[: count.value].cast("B")
+        raw = memoryview(samples)[: count.value].cast("B")
         stamps_us, values = raw.cast("Q")[0::2].tolist(), raw.cast("I")[2::4].tolist()
         self._last_seen_us = max(since_us, *stamps_us)
         if stamps_us[0] <= since_us or max(values) > 100 or stamps_us != sorted(stamps_us):

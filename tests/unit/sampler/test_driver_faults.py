@@ -91,12 +91,11 @@ def test_xid_and_ecc_errors_of_the_jobs_gpus_since_it_began(sampler):
     ("fault", "healthy"),
     [
         (("segfault", "GetPowerUsage", "--gpu", 2), [0, 1, 3]),
-        (("hang", "GetSamples", "--gpu", 0), [1, 2, 3]),
         (("segfault",), []),
     ],
-    ids=["crash", "hang", "every call crashes"],
+    ids=["crash", "every call crashes"],
 )
-def test_after_a_crash_or_hang_the_rest_is_recorded_again(sampler, fault, healthy):
+def test_after_a_crash_the_rest_is_recorded_again(sampler, fault, healthy):
     command = [sys.executable, "-m", "pymon", "run", "--interval", "200ms", "cat"]
     env = sampler.gpus.env | {"HOME": str(sampler.home)}
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
