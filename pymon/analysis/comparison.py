@@ -8,7 +8,7 @@ from typing import Any
 from pymon.analysis.model import Summary
 from pymon.analysis.settings import Settings
 from pymon.analysis.throughput import Rate
-from pymon.analysis.training import LOSS
+from pymon.analysis.writers import LOSS
 from pymon.arrays import known_max, known_mean
 
 

@@ -33,7 +33,6 @@ _CHANCE, _MOST_STRETCH = 1.5, 1.5
 _AMBIGUOUS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
 _FIRST, _SECOND, _LAST, _NEVER = range(4)
 _TIMELINE_BINS = 240
-_MOST_PLACES = 50
 
 
 class Charge(NamedTuple):
@@ -223,7 +222,7 @@ def places(charges: Iterable[Charge], whole_s: float, scale: float = 1.0) -> tup
             samples=len({(charge.spot.process, charge.time) for charge in group}),
         )
         found.append(place)
-    return tuple(sorted(found, key=lambda place: -place.gpu_hours)[:_MOST_PLACES])
+    return tuple(sorted(found, key=lambda place: -place.gpu_hours))
 
 
 def merge_places(parts: Iterable[Place], whole_hours: float) -> tuple[Place, ...]:
@@ -235,7 +234,7 @@ def merge_places(parts: Iterable[Place], whole_hours: float) -> tuple[Place, ...
         hours, samples = first.gpu_hours + place.gpu_hours, first.samples + place.samples
         share_pct = min(100 * hours / whole_hours, 100.0) if whole_hours else 0.0
         merged[key] = replace(first, gpu_hours=hours, samples=samples, share_pct=share_pct)
-    return tuple(sorted(merged.values(), key=lambda place: -place.gpu_hours)[:_MOST_PLACES])
+    return tuple(sorted(merged.values(), key=lambda place: -place.gpu_hours))
 
 
 def idle_stacks(gpus: Sequence[IdleTime], span: Span | None) -> IdleStacks | None:

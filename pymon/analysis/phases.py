@@ -4,7 +4,7 @@ In these functions `cover` is the seconds that each row stands for. Where a row'
 not known, both `util` and `cover` are 0.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
 
@@ -145,7 +145,8 @@ class Dips:
     longest: Span = Span(0.0, 0.0)  # noqa: RUF009
     longest_rows: int = 0
     near_zero_s: float = 0.0
-    spans: tuple[Span, ...] = ()
+    spans: tuple[Span, ...] = ()  # For drawing: the closest are joined if there are many.
+    starts: Floats = field(default_factory=lambda: np.zeros(0), compare=False)
 
 
 @dataclass(frozen=True)
@@ -213,6 +214,7 @@ def find_rhythm(
             longest_rows=int(b[longest] - a[longest]),
             near_zero_s=float(near_zero_s[chosen].sum()),
             spans=spans_of(series.start[a], series.end[b - 1]),
+            starts=series.start[a],
         )
 
     interval_s = series.interval_s or 0.0

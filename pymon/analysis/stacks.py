@@ -18,7 +18,6 @@ _DEEPEST = 1000  # A damaged table could make a frame its own caller.
 # its last.
 _LIFE_MARGIN_S = 1.0
 _NUMBER = re.compile(r"[\s=:#_-]*(?<![A-Za-z0-9])[0-9][0-9.,/]*(?![A-Za-z0-9])")
-_MOST_LABELS = 200
 
 
 class StackReader:
@@ -187,7 +186,7 @@ def read_marks(run: Run) -> dict[str, Floats]:
     for _, rows in run.scan("marks", ["time", "text"]):
         for time, text in zip(_times(rows), rows["text"].to_pylist(), strict=False):
             label = " ".join(_NUMBER.sub(" ", text or "").split()) or text
-            if label and (label in times or len(times) < _MOST_LABELS):
+            if label:
                 times[label].append(time)
     return {label: np.sort(found) for label, found in times.items()}
 

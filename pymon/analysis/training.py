@@ -1,18 +1,16 @@
 """Reads the steps and metrics that a job logged, and computes the time and energy per step."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pymon.analysis.model import Divergence, GpuSummary, Metric, Redone, Span, Training
-from pymon.analysis.writers import telling_writers
-from pymon.arrays import Flags, Floats
+from pymon.analysis.writers import FEWEST_NANS, LOSS, telling_writers
+from pymon.arrays import Flags, Floats, Indices
 from pymon.run import Run
 
-LOSS = re.compile(r"loss(?!.?scal)", re.IGNORECASE)
 # With more steps than this to each timestamp, the output was buffered and the times are not the
 # steps' own. That stops mattering once there are this many timestamps.
 _BUFFERED_STEPS, _ENOUGH_TIMESTAMPS = 1.5, 1000
@@ -97,6 +95,13 @@ class TrainingLog:
         self.steps, self.distinct_steps, self.redone = _progress(self.counters)
 
 
+def losses_first(names: Iterable[str], most: int) -> list[str]:
+    """Choose that many metrics to show, in their order. If some must go, losses go last."""
+    names = list(names)
+    shown = set(sorted(names, key=lambda name: not LOSS.search(name))[:most])
+    return [name for name in names if name in shown]
+
+
 def training_of(run: Run, log: TrainingLog, gpus: Sequence[GpuSummary]) -> Training | None:
     """Summarise a run's steps and metrics, if it logged any."""
     curves, counters, steps, redone = log.curves, log.counters, log.steps, log.redone
@@ -124,21 +129,21 @@ def training_of(run: Run, log: TrainingLog, gpus: Sequence[GpuSummary]) -> Train
 
 
 def _divergence(curves: dict[str, Curve]) -> Divergence | None:
-    """Find the loss that has been NaN for longest. One NaN may be a step that a scaler skips."""
+    """Find the loss that has been NaN for longest."""
     losses = {name: curve for name, curve in curves.items() if LOSS.search(name)}
     # A loss that was never a number, beside one that was, is a placeholder.
     real = {name: curve for name, curve in losses.items() if not np.isnan(curve.values).all()}
     found = []
     for name, (time, values, _) in (real or losses).items():
         first = int(np.append(-1, np.flatnonzero(~np.isnan(values)))[-1]) + 1
-        if len(values) - first > 1 and not np.isnan(time[first] + time[-1]):
+        if len(values) - first >= FEWEST_NANS and not np.isnan(time[first] + time[-1]):
             span = Span(float(time[first]), float(time[-1]))
             found.append(Divergence(name=name, count=len(values) - first, span=span))
     return min(found, key=lambda each: each.span.start, default=None)
 
 
 def _read(run: Run) -> tuple[dict[str, Curve], dict[int, _Counter]]:
-    """Read the curves and step counters. In each attempt, use the rank that logged each most."""
+    """Read the curves and step counters. In each attempt, use one rank's rows for each."""
     parts: dict[str, dict[int, Curve]] = defaultdict(dict)
     counters: dict[int, _Counter] = {}
     for attempt, names, (time, step, value, codes) in telling_writers(run):
@@ -148,14 +153,15 @@ def _read(run: Run) -> tuple[dict[str, Curve], dict[int, _Counter]]:
             counter = _counter(time[stepped] / 1000, step[stepped])
             if attempt not in counters or len(counter.step) > len(counters[attempt].step):
                 counters[attempt] = counter
-        for code, name in names.items():
-            places = np.flatnonzero(codes == code)
-            places = places[np.argsort(time[places], kind="stable")]
+        order = np.lexsort((time, codes))
+        bounds = np.searchsorted(codes[order], np.add.outer([*names], [0, 1])).tolist()
+        for name, (first, stop) in zip(names.values(), bounds, strict=True):
+            places = order[first:stop]
             parts[name][attempt] = Curve(time[places] / 1000, value[places], step[places])
-    curves = {
-        name: Curve(*map(np.concatenate, zip(*(own[n] for n in sorted(own)), strict=True)))
-        for name, own in parts.items()
-    }
+    curves = {}
+    for name in list(parts):
+        own = parts.pop(name)
+        curves[name] = Curve(*map(np.concatenate, zip(*(own[n] for n in sorted(own)), strict=True)))
     return curves, dict(sorted(counters.items()))
 
 
@@ -242,12 +248,12 @@ def mean_power_w(run: Run, gpus: Sequence[GpuSummary], first: float, last: float
     return sum(watts) if whole else None
 
 
-def _on_main_count(time: Floats, step: Floats, codes: Floats) -> Flags:
+def _on_main_count(time: Floats, step: Floats, codes: Indices) -> Flags:
     """Mark the rows of the metrics that count steps as the one with the most steps does.
 
     Others count something else, as an accuracy that is logged by epoch does.
     """
-    order = np.lexsort((time, codes := np.nan_to_num(codes, nan=-1)))
+    order = np.lexsort((time, codes))
     metrics = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
     main = max(metrics, key=lambda rows: (len(np.unique(step[rows])), step[rows].max()))
     times, steps = time[main], step[main]

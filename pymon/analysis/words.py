@@ -134,7 +134,7 @@ def gpu_label(gpu: GpuSummary) -> str:
     if gpu.index is not None and not (gpu.mig_parent_uuid and gpu.uuid):
         which = str(gpu.index)
     elif gpu.uuid:
-        which = gpu.uuid[:12]
+        which = gpu.uuid[:12] + "".join(gpu.uuid.partition("/")[1:])  # Old drivers: MIG-GPU-.../1/0
     else:
         return gpu.node or "GPU"
     return (f"{gpu.node}:{which}" if gpu.node else which) + attempt_mark(gpu)

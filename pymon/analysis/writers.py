@@ -1,23 +1,27 @@
 """Chooses whose logged rows to analyse, and reads only those.
 
 Every rank of a long job may log the same metrics, which can be more than a login node has memory
-for. So one pass counts each writer's rows, and a second keeps those of the few that logged most.
+for. So one pass counts each writer's rows, and a second keeps one writer's for each metric.
 """
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from pymon.arrays import Floats, Indices, floats
+from pymon.arrays import Flags, Floats, Indices, floats
 from pymon.run import Run
 
+LOSS = re.compile(r"loss(?!.?scal)", re.IGNORECASE)
+FEWEST_NANS = 2  # One NaN may be a step that a scaler skips.
+
 _COLUMNS = ("time", "attempt", "rank", "step", "name", "value")
-_MOST_METRICS, _MOST_RANKS = 200, 16  # Per node. These bound the work on a job that logs a lot.
 _MOST_ROWS_KEPT = 500_000  # A smaller table is not read twice.
+_STEPS = 0  # The code of rows that have only a step. Each writer competes for the steps under it.
 
 _Writer = tuple[str | None, int, int]  # Its node, attempt and rank
 _Part = tuple[str | None, pa.Table]
@@ -27,60 +31,114 @@ class Rows(NamedTuple):
     time: Floats  # In milliseconds
     step: Floats
     value: Floats
-    codes: Floats  # A number for each name, and NaN for a row that only has a step
+    codes: Indices  # A number for each name
+
+    def take(self, places: Indices | Flags) -> "Rows":
+        return Rows(self.time[places], self.step[places], self.value[places], self.codes[places])
 
 
-@dataclass
+class _Names:
+    """Numbers the metrics' names in the order in which they appear."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str | None, int] = {None: _STEPS}
+        self.is_loss = [False]
+
+    def encode(self, names: pa.ChunkedArray) -> Indices:
+        encoded = names.combine_chunks().dictionary_encode(null_encoding="encode")
+        found = encoded.dictionary.to_pylist()
+        for name in found:
+            if name not in self.codes:
+                self.codes[name] = len(self.codes)
+                self.is_loss.append(bool(LOSS.search(name)))
+        places = floats(pa.chunked_array([encoded.indices])).astype(np.intp)
+        return np.array([self.codes[name] for name in found], np.intp)[places]
+
+
 class _Tally:
-    by_code: Counter[int] = field(default_factory=Counter)
-    changes: Counter[int] = field(default_factory=Counter)  # Of the step, in each metric's rows
-    last_steps: dict[int, float] = field(default_factory=dict)
+    """One writer's counts, in arrays that are indexed by code."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros((4, 0), np.int64)
+        self._last_steps = np.zeros(0)
+
+    def add(self, rows: Rows) -> None:
+        rows = rows.take(np.lexsort((rows.time, rows.codes)))
+        if (more := int(rows.codes[-1]) + 1 - len(self._last_steps)) > 0:
+            self._counts = np.pad(self._counts, ((0, 0), (0, more)))
+            self._last_steps = np.append(self._last_steps, np.full(more, np.nan))
+        count, numbers, final_nans, step_changes = self._counts
+        size, is_number = len(count), ~np.isnan(rows.value)
+        count += np.bincount(rows.codes, minlength=size)
+        numbers += np.bincount(rows.codes[is_number], minlength=size)
+
+        last_number = np.full(size, -1)
+        np.maximum.at(last_number, rows.codes[is_number], np.flatnonzero(is_number))
+        final_nans[last_number >= 0] = 0
+        is_final = np.arange(len(rows.codes)) > last_number[rows.codes]
+        final_nans += np.bincount(rows.codes[is_final], minlength=size)
+
+        has_step = ~np.isnan(rows.step)
+        codes, steps = rows.codes[has_step], rows.step[has_step]
+        is_first, is_last = np.diff(codes, prepend=-1) > 0, np.diff(codes, append=size) > 0
+        before = np.where(is_first, self._last_steps[codes], np.roll(steps, 1))
+        step_changes += np.bincount(codes[steps != before], minlength=size)
+        self._last_steps[codes[is_last]] = steps[is_last]
+
+    def merits(self, is_loss: Flags) -> Indices:
+        """Score each name: a loss that turned to NaN wins, then the most rows, then any number."""
+        count, numbers, final_nans, step_changes = self._counts
+        diverged = is_loss[: len(count)] & (numbers > 0) & (final_nans >= FEWEST_NANS)
+        merits: Indices = diverged * (1 << 62) + 2 * count + (numbers > 0)
+        merits[_STEPS] = step_changes.max()
+        return merits
 
 
 def telling_writers(run: Run) -> Iterator[tuple[int, dict[int, str], Rows]]:
-    """Yield each writer that logged a metric most often, or the most steps, in its attempt.
+    """Yield each writer that is the best for a metric, or logged the most steps, in its attempt.
 
     Each comes as its attempt, the names that it is best for by their codes, and its rows.
     """
-    codes: dict[str | None, dict[str, int]] = defaultdict(dict)  # By node and name
-    tallies: dict[_Writer, _Tally] = defaultdict(_Tally)
-    kept: list[_Part] = []
-    count = 0
-    for part in run.scan_parts("metrics", _COLUMNS):
-        count += len(part[1])
-        kept = [*kept, part] if count <= _MOST_ROWS_KEPT else []
-        for writer, rows in _split([part], codes):
-            _count(tallies[writer], rows)
-    chosen = _choose(tallies, codes)
+    names = _Names()
+    kept: list[_Part] | None = []
+
+    def first_pass() -> Iterator[_Part]:
+        nonlocal kept
+        count = 0
+        for part in run.scan_parts("metrics", _COLUMNS):
+            count += len(part[1])
+            kept = [*kept, part] if kept is not None and count <= _MOST_ROWS_KEPT else None
+            yield part
+
+    chosen = _choose(_split(first_pass(), names), names)
     pieces: dict[_Writer, list[Rows]] = {writer: [] for writer in chosen}
-    again = kept if count <= _MOST_ROWS_KEPT else run.scan_parts("metrics", _COLUMNS)
-    for writer, rows in _split(again, codes):
-        if writer in chosen:
-            pieces[writer].append(rows)
-    for writer, names in chosen.items():
+    again = run.scan_parts("metrics", _COLUMNS) if kept is None else kept
+    for writer, rows in _split(again, names):
+        if (codes := chosen.get(writer)) is not None:
+            # Steps are counted from all of a writer's metrics.
+            pieces[writer].append(
+                rows if _STEPS in codes else rows.take(np.isin(rows.codes, codes))
+            )
+    by_code = list(names.codes)
+    for writer, codes in chosen.items():
         if own := pieces.pop(writer):
             rows = Rows(*map(np.concatenate, zip(*own, strict=True)))
             del own
-            yield writer[1], names, rows
+            named = {code: name for code in codes.tolist() if (name := by_code[code]) is not None}
+            yield writer[1], named, rows
 
 
-def _split(
-    parts: Iterable[_Part], codes: dict[str | None, dict[str, int]]
-) -> Iterator[tuple[_Writer, Rows]]:
-    """Split each part by writer, and number the names that are new on its node."""
+def _split(parts: Iterable[_Part], names: _Names) -> Iterator[tuple[_Writer, Rows]]:
+    """Split each part by writer."""
     for node, rows in parts:
-        encoded, known = rows["name"].combine_chunks().dictionary_encode(), codes[node]
-        numbers = [known.setdefault(name, len(known)) for name in encoded.dictionary.to_pylist()]
-        indices = np.nan_to_num(floats(pa.chunked_array([encoded.indices])), nan=-1)
-        named = np.array([*numbers, np.nan])[indices.astype(int)]
-        whole = Rows(floats(rows["time"]), floats(rows["step"]), floats(rows["value"]), named)
+        codes = names.encode(rows["name"])
+        whole = Rows(floats(rows["time"]), floats(rows["step"]), floats(rows["value"]), codes)
         attempts = np.nan_to_num(floats(rows["attempt"]))
         ranks = np.nan_to_num(floats(rows["rank"]), nan=-1)
         for during in _groups(attempts):
             for own in _groups(ranks[during]):
                 places = during[own]
-                writer = node, int(attempts[places[0]]), int(ranks[places[0]])
-                yield writer, Rows(*(column[places] for column in whole))
+                yield (node, int(attempts[places[0]]), int(ranks[places[0]])), whole.take(places)
 
 
 def _groups(keys: Floats) -> list[Indices]:
@@ -89,39 +147,27 @@ def _groups(keys: Floats) -> list[Indices]:
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
 
 
-def _count(tally: _Tally, rows: Rows) -> None:
-    codes = np.nan_to_num(rows.codes, nan=-1)
-    for places in _groups(codes):
-        code, steps = int(codes[places[0]]), rows.step[places]
-        tally.by_code[code] += len(places)
-        if len(steps := steps[~np.isnan(steps)]):
-            before = tally.last_steps.get(code, np.nan)
-            tally.changes[code] += int(np.count_nonzero(np.diff(steps, prepend=before)))
-            tally.last_steps[code] = steps[-1]
-
-
-def _choose(
-    tallies: dict[_Writer, _Tally], codes: dict[str | None, dict[str, int]]
-) -> dict[_Writer, dict[int, str]]:
-    """Find the best writer for each attempt's steps and each of its names. Of equals, the first."""
-    best: dict[tuple[int, str | None], tuple[int, _Writer]] = {}
-    ranks: Counter[tuple[str | None, int]] = Counter()
-    nodes = {node: place for place, node in enumerate(codes)}
-    writers = sorted(tallies, key=lambda writer: (nodes[writer[0]], *writer[1:]))
-    for writer in writers:
-        (node, attempt, _), tally = writer, tallies[writer]
-        ranks[node, attempt] += 1
-        if ranks[node, attempt] > _MOST_RANKS:
-            continue
-        counts: dict[str | None, int] = {None: max(tally.changes.values(), default=0)}
-        named = list(codes[node].items())[:_MOST_METRICS]
-        counts |= {name: tally.by_code[code] for name, code in named}
-        for name, count in counts.items():
-            if count > best.get((attempt, name), (0, writer))[0]:
-                best[attempt, name] = count, writer
-    winners = {writer for _, writer in best.values()}
-    chosen: dict[_Writer, dict[int, str]] = {writer: {} for writer in writers if writer in winners}
-    for (_, name), (_, writer) in best.items():
-        if name is not None:
-            chosen[writer][codes[writer[0]][name]] = name
-    return chosen
+def _choose(pieces: Iterable[tuple[_Writer, Rows]], names: _Names) -> dict[_Writer, Indices]:
+    """Give the codes that each writer is the best for in its attempt. Of equals, the first wins."""
+    writers: list[_Writer] = []
+    # For each attempt, two rows: each code's highest merit, and that writer's place in `writers`
+    best: dict[int, Indices] = defaultdict(lambda: np.zeros((2, 0), np.intp))
+    for _, on_node in groupby(pieces, key=lambda piece: piece[0][0]):
+        tallies: dict[_Writer, _Tally] = defaultdict(_Tally)
+        for writer, rows in on_node:
+            tallies[writer].add(rows)
+        is_loss = np.array(names.is_loss)
+        for writer in sorted(tallies, key=lambda writer: writer[1:]):
+            merits, attempt = tallies[writer].merits(is_loss), writer[1]
+            if (more := len(merits) - best[attempt].shape[1]) > 0:
+                best[attempt] = np.pad(best[attempt], ((0, 0), (0, more)))
+            highest, winners = best[attempt][:, : len(merits)]
+            better = merits > highest
+            highest[better], winners[better] = merits[better], len(writers)
+            writers.append(writer)
+    won: dict[int, Indices] = {}
+    for highest, winners in best.values():
+        codes = np.flatnonzero(highest)
+        for places in _groups(winners[codes].astype(float)):
+            won[int(winners[codes[places[0]]])] = codes[places]
+    return {writers[place]: won[place] for place in sorted(won)}

@@ -12,14 +12,13 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pymon.recording.journal import escape
 from pymon.run import Run
+from pymon.training.lines import metric_name
 
 # Two loggers get one value at nearly one time. Beyond this, a step's number has come round again.
 _SAME_VALUE_WITHIN_MS = 60_000
 # The share by which one value differs when it is stored in single precision, and when it is printed
 _STORED, _PRINTED = 1e-6, 0.01
-_LONGEST_NAME = 200
 # Directories that hold a part of one run, as Keras's do
 SPLIT = re.compile(r"(train|training|val|valid|validation|eval|evaluation|test)")
 
@@ -187,4 +186,4 @@ class Namer:
             for other in self._directories[tag, attempt] - {directory}:
                 while not depth or directory.parts[-depth:] == other.parts[-depth:]:
                     depth += 1
-        return [escape(name[-_LONGEST_NAME:]) for name in (*names[depth:], *names[:depth])]
+        return [metric_name(name) for name in (*names[depth:], *names[:depth])]

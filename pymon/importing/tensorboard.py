@@ -71,10 +71,13 @@ def read_scalars(path: Path) -> Scalars:
     """Read what is whole of a file, which may be cut or still growing."""
     curves: dict[str, list[Point]] = defaultdict(list)
     plugins: dict[bytes, bytes] = {}  # Only a tag's first value need name its plugin.
-    others, notes, damaged = set(), [], 0
+    others, notes, damaged, large = set(), [], 0, 0
     with path.open("rb") as file:
         try:
             for record, checksum in _records(file):
+                if record is None:
+                    large += 1
+                    continue
                 try:
                     event = _EVENT.FromString(record)
                 except DecodeError:
@@ -100,24 +103,27 @@ def read_scalars(path: Path) -> Scalars:
             notes.append(f"It is damaged at byte {start:,}, and the rest cannot be read.")
     if damaged:
         notes.append(f"Damaged records are left out: {damaged:,}.")
+    if large:
+        notes.append(f"Records of over 1 MiB, such as images or a graph, are left out: {large:,}.")
     if others:
         notes.append(f"Tags that are not scalars, such as images, are left out: {len(others):,}.")
     return Scalars(dict(curves), notes)
 
 
-def _records(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
+def _records(file: BinaryIO) -> Iterator[tuple[bytes | None, int]]:
+    """Yield each record with its checksum, and None for one that is too large to read."""
     while header := file.read(_HEADER.size):
         if len(header) < _HEADER.size:
             raise EOFError
         if (length := _checked_length(header)) is None:
             raise _DamageError
-        if length > _LARGEST_SCALAR_RECORD:
+        if is_large := length > _LARGEST_SCALAR_RECORD:
             file.seek(length, 1)
             length = 0
         record, footer = file.read(length), file.read(_CHECKSUM.size)
         if len(footer) < _CHECKSUM.size:
             raise EOFError
-        yield record, _CHECKSUM.unpack(footer)[0]
+        yield None if is_large else record, _CHECKSUM.unpack(footer)[0]
 
 
 @lru_cache(4096)

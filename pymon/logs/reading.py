@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -127,7 +128,7 @@ def _read_rows(
         ]
         source.notes.append(
             "No column was recognised as utilisation. If one of these is, say so with --columns: "
-            f"{', '.join(unread)[:200]}"
+            f"{textwrap.shorten(', '.join(unread), 200, placeholder=' ...')}"
         )
     if rows.texts.keys() & reader.tasks:
         source.notes.append(
@@ -168,6 +169,11 @@ def _make_run(rows: Rows, options: LogOptions, path: Path | None, notes: list[st
         quote = line if len(line) <= refusals.MAX_QUOTE else f"{line[: refusals.MAX_QUOTE]}..."
         ending = "." if line == text.DAMAGED_LINE else f": {quote}"
         notes.insert(0, f"The first skipped line is line {number:,}{ending}")
+    if rows.messages_left_out:
+        notes.append(
+            f"The log has too many different driver errors, so {rows.messages_left_out:,} of them "
+            "were not examined. A GPU may have been lost."
+        )
     losses = find_losses(columns, gpus, list(rows.texts), list(rows.messages.values()))
     for name in (LINE, ERROR, FAILED, MEMORY_FREE, *TEXTS):
         columns.pop(name, None)

@@ -22,7 +22,7 @@ class _RecordReader(Reader):
     """Collects one GPU's cells at one time, line by line, and parses them as a table's row."""
 
     RELEVANT = r"\S"  # Other lines are a part of the format that pymon has no use for.
-    MAX_LINE: int | None = 1000
+    MAX_LINE: int | None = 1000  # For a format whose figures all come at the start of a line
 
     def __init__(self) -> None:
         self._shared: dict[Field, str] = {}  # The time and the node, which hold until the next
@@ -214,6 +214,7 @@ class PairReader(_RecordReader):
     """Reads `Name: value`, with the names that a header may have, one or several to a line."""
 
     MARK = r"(?i)gpu[^:=,]{0,20}[:=]\s*[\d.]+ ?%|(util|load|usage)[^:=,]{0,16}[:=]\s*\d"
+    MAX_LINE = None
 
     def __init__(self) -> None:
         super().__init__()

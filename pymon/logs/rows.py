@@ -76,6 +76,7 @@ class Rows:
     def __init__(self) -> None:
         self.count = self.skipped = 0
         self.unread = 0  # The skipped lines that look like a table's rows
+        self.messages_left_out = 0
         self.first_unread: list[str] = []
         self.first_skipped: tuple[int, str] | None = None  # The line's number and text
         self.first_bad_cell: tuple[str, str] | None = None  # The column's name and the cell
@@ -173,6 +174,8 @@ class Rows:
                 message = self.messages.setdefault(key, Message(key[1], key[0], int(numbers[0])))
                 message.last_line = int(numbers[-1])
                 message.count += len(numbers)
+            else:
+                self.messages_left_out += len(numbers)
 
     def finish(self, date_order: str | None, notes: list[str]) -> Columns:
         """Return the non-empty columns, in the file's order and the schema's units."""

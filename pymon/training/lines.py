@@ -7,6 +7,7 @@ from typing import Any
 from pymon.recording.journal import escape, lines, table_header
 from pymon.slurm.environment import rank
 from pymon.training import raised_by_signal_handler, settings
+from pymon.training.shortening import shortened
 
 _LONGEST_NAME = 200
 _LONGEST_MARK = 1000
@@ -28,7 +29,7 @@ def metrics(when_s: float, step: object, values: Mapping[Any, object]) -> str:
     whole = int(number) if number is not None and 0 <= number < 1e18 else None
     about = {"rank": rank(), "step": whole}
     found = [
-        {**about, "name": _text(name, _LONGEST_NAME), "value": value if abs(value) < 1e99 else None}
+        {**about, "name": metric_name(name), "value": value if abs(value) < 1e99 else None}
         for name, given in values.items()
         if (value := _number(given)) is not None
     ]
@@ -38,14 +39,16 @@ def metrics(when_s: float, step: object, values: Mapping[Any, object]) -> str:
 
 
 def mark(when_s: float, text: object) -> str:
-    row = {"rank": rank(), "text": _text(text, _LONGEST_MARK)}
+    text = str(text)
+    text = text if len(text) <= _LONGEST_MARK else f"{text[: _LONGEST_MARK - 3]}..."
+    row = {"rank": rank(), "text": escape(text)}
     return lines("marks", round(when_s * 1000), [row])
 
 
 def params(when_s: float, *given: object) -> str:
     """Return the settings' lines under their own header, which an older sampler does not write."""
     rows = [
-        {"rank": rank(), "name": _text(name, _LONGEST_NAME), "value": value}
+        {"rank": rank(), "name": metric_name(name), "value": value}
         for name, value in settings.as_json(*given).items()
     ]
     return table_header("params") + lines("params", round(when_s * 1000), rows) if rows else ""
@@ -62,5 +65,6 @@ def _number(value: Any) -> float | None:
     return 0.0 if math.isfinite(number) and abs(number) < 1e-99 else number
 
 
-def _text(text: object, most: int) -> str:
-    return escape(str(text)[:most])
+def metric_name(name: object) -> str:
+    """Give the name under which a metric or a setting is stored."""
+    return escape(shortened(str(name), _LONGEST_NAME))

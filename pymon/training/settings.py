@@ -4,14 +4,15 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 from pymon.errors import UsageError
 from pymon.training import raised_by_signal_handler
+from pymon.training.shortening import shortened
 
 # These bound a call's work, and keep each line within one message to the sampler.
 _MOST_SETTINGS, _MOST_ITEMS, _DEEPEST, _LONGEST_TEXT = 1000, 100, 6, 1000
+_LEFT_OUT = "pymon.settings_left_out"
 _WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 # A leading zero, as in 007, marks a name.
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,29})")
@@ -22,12 +23,15 @@ def as_json(*groups: object) -> dict[str, str]:
     """Give each setting's value as JSON. One that cannot be read costs only itself."""
     found = {}
     for group in groups:
-        for name, value in islice(_flattened(_fields(group) or {}), _MOST_SETTINGS):
+        for count, (name, value) in enumerate(_flattened(_fields(group) or {})):
+            if count == _MOST_SETTINGS:
+                found[_LEFT_OUT] = json.dumps(f"all after the first {count:,} of a call")
+                break
             try:
                 plain = _plain(value)
                 text = json.dumps(plain)
                 if len(text) > _LONGEST_TEXT and not isinstance(plain, str):
-                    text = json.dumps(text[:_LONGEST_TEXT])
+                    text = json.dumps(shortened(text, _LONGEST_TEXT))
                 found[name] = text
             except Exception as error:
                 if raised_by_signal_handler(error):
@@ -88,4 +92,4 @@ def _plain(value: Any, depth: int = 0) -> object:
         return value
     if isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS and depth < 2:
         return [_plain(item, depth + 1) for item in value]
-    return str(value)[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
+    return shortened(str(value), _LONGEST_TEXT).encode(errors="backslashreplace").decode()

@@ -56,7 +56,7 @@ class Matcher:
         self._patterns = [compile_pattern(pattern) for pattern in patterns]
         self._warn, self._command = warn, command
         self._timeouts = 0
-        self._matching = False
+        self._matching = self._told_of_long_line = False
         signal.signal(signal.SIGVTALRM, self._on_timer)
 
     @staticmethod
@@ -70,6 +70,12 @@ class Matcher:
         text = self.plain(line)
         if len(line) > _MAX_LINE:
             text = text.rpartition(" ")[0]  # The cut may have fallen inside a number.
+            if not self._told_of_long_line:
+                self._told_of_long_line = True
+                self._warn(
+                    f"{self._command} searches only the first {_MAX_LINE:,} bytes of a line, and "
+                    "one is longer. Print metrics on shorter lines, or use pymon.log."
+                )
         signal.setitimer(signal.ITIMER_VIRTUAL, _MATCH_TIMEOUT_S)
         try:
             self._matching = True

@@ -17,6 +17,7 @@ from pymon.analysis.model import GpuHours, Summary
 from pymon.analysis.rules import Rules
 from pymon.arrays import known_sum
 from pymon.store.directories import Directory, owner_name
+from pymon.training.shortening import shortened
 
 Record = dict[str, Any]
 
@@ -62,7 +63,7 @@ def record_of(summary: Summary, owner: int) -> Record:
 
 
 def _text(text: str | None) -> str | None:
-    return text and text[:_MAX_TEXT].encode(errors="backslashreplace").decode()
+    return text and shortened(text, _MAX_TEXT).encode(errors="backslashreplace").decode()
 
 
 class Cache:

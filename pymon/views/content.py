@@ -1,7 +1,7 @@
 """Puts a summary into words. The terminal, the HTML report and the images format the results."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from pymon.analysis.model import (
     Training,
     merged,
 )
+from pymon.analysis.training import losses_first
 from pymon.arrays import known_max, known_mean
 from pymon.frames import ACTIVITIES
 from pymon.job import Job
@@ -264,6 +265,8 @@ def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
         text = f"{words.place(place)} ({ACTIVITIES[place.activity]})"
         share = f"{words.percent(place.share_pct)} of the idle time{few(place)}"
         yield "" if number else "Idle in", f"{text}: {share}"
+    if everything and (rest := len(shown) - _MOST_PLACES_IN_FULL) > 0:
+        yield "", f"and {rest:,} more: see --json."
 
 
 def resources(summary: Summary) -> Iterator[Field]:
@@ -327,11 +330,19 @@ def _training(training: Training) -> Iterator[str]:
         yield words.count(training.steps, "step")
     if training.steps_redone:
         yield f"{training.steps_redone:,} redone"
-    if metrics := training.metrics[:_MOST_METRICS]:
-        yield "last " + ", ".join(logged_value(metric.name, metric.last) for metric in metrics)
+    if training.metrics:
+        last = {metric.name: metric.last for metric in training.metrics}
+        yield "last " + logged_values(last, _MOST_METRICS)
 
 
-def logged_value(name: str, value: float | None) -> str:
+def logged_values(values: Mapping[str, float | None], most: int) -> str:
+    """List that many metrics, and count the rest."""
+    shown = [_logged_value(name, values[name]) for name in losses_first(values, most)]
+    rest = len(values) - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def _logged_value(name: str, value: float | None) -> str:
     return f"{name} nan" if value is None else f"{name} {value:.4g}"
 
 
@@ -416,5 +427,7 @@ def _events(events: Sequence[Event]) -> Iterator[str]:
             text += f", {times:,} times"
         if is_harmless(group[0]):
             text += ": NVIDIA's catalogue says that it needs no action"
-        message = (group[0].message or "")[:_LONGEST_MESSAGE]
+        message = group[0].message or ""
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[:_LONGEST_MESSAGE]}..."
         yield f"{text}: {message}" if message and xid is None else f"{text}."

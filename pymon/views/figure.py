@@ -87,6 +87,7 @@ class Figure:
     shades: list[Shade] = field(default_factory=list)
     timed: bool = True
     start: float = 0.0  # The x axis runs from here to `seconds`.
+    left_out: list[str] = field(default_factory=list)  # Sentences on what there was no room for
 
     def crop(self) -> None:
         """Drop what lies outside the x axis, so that it does not set the panels' scales."""

@@ -81,6 +81,7 @@ def chart(figure: Figure) -> Html:
     )
     return Html(
         element("p", hint, element("button", "Show all", id="whole"), class_="quiet")
+        + "".join(element("p", text, class_="quiet") for text in figure.left_out)
         + element("div", id="chart")
         + _data("figure", _chart_data(figure))
         + element("script", _resource("package_data/plotly.min.js", "plotly"))

@@ -50,6 +50,7 @@ def render(draw: Callable[[], Canvas], kind: str) -> bytes:
 def _draw(figure: Figure, summary: Summary, header: content.Header) -> Canvas:
     title, details = printable(header.title), [*header.details, *map(" ".join, header.attempts)]
     texts = ["; ".join(details), str(content.hours(summary) or ""), content.verdict(summary)]
+    texts += figure.left_out
     heading = [line for text in texts for line in textwrap.wrap(printable(text), 104)]
     lines = (line for panel in figure.panels for line in panel.lines)
     named = {line.label: line.colour for line in lines if line.label}

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pymon import schema
+from pymon.analysis import words
 from pymon.analysis.model import NodeUsage, Span, Summary
 from pymon.analysis.resampling import labelled_series, means_between
 from pymon.analysis.sensors import flagged_causes
 from pymon.analysis.series import Series
-from pymon.analysis.training import Curve, read_logged
+from pymon.analysis.training import Curve, losses_first, read_logged
 from pymon.analysis.words import duration, natural
 from pymon.arrays import Floats, highest, numbers
 from pymon.errors import UsageError
@@ -112,9 +113,13 @@ def describe_run(
         panels.insert(1, by_activity)  # Beneath the utilisation, which it explains
     nodes = summary.host.nodes if summary.host else ()
     panels += _host_panels(tasks, nodes, shown, points, line_points)
-    panels += _training_panels(tasks[:_MOST_LINES], line_points)
-    shades = [] if summary.is_array else list(_shades(runs, summary))
-    figure = Figure(shown.end, panels, shades, timed=bool(ends), start=shown.start)
+    figure = Figure(shown.end, panels, timed=bool(ends), start=shown.start)
+    _add_training_panels(figure, tasks[:_MOST_LINES], line_points)
+    if any(task.summary.training for task in tasks[_MOST_LINES:]):
+        figure.left_out.append(f"Logged metrics are drawn for the first {_MOST_LINES} tasks only.")
+    if not summary.is_array:
+        figure.shades += _shades(summary)
+        _add_marks(figure, runs, _origin(summary))
     if window != WHOLE_RUN:
         figure.crop()
     return figure
@@ -200,24 +205,33 @@ def _host_panels(
     return [plotted.panel for plotted in gatherer.finish()]
 
 
-def _training_panels(tasks: Sequence[_Task], points: int) -> list[Panel]:
+def _add_training_panels(figure: Figure, tasks: Sequence[_Task], points: int) -> None:
     panels: dict[str | None, Panel] = {}
+    left_out: set[str] = set()
     for label, run, summary, origin, colour in tasks:
         curves, steps = read_logged(run)
         drawn = []
         if steps:
             panel = panels.setdefault(None, Panel("Time per step", "s"))
             drawn.append((panel, steps.end, (steps.end - steps.start) / steps.taken))
-        for name, (time, values, _) in curves.items():
-            if (name in panels or len(panels) <= _MOST_METRICS) and highest(values) is not None:
-                drawn.append((panels.setdefault(name, Panel(name, from_zero=False)), time, values))
+        known = [name for name, curve in curves.items() if highest(curve.values) is not None]
+        new = [name for name in known if name not in panels]
+        for name in losses_first(new, _MOST_METRICS - len(panels.keys() - {None})):
+            panels[name] = Panel(name, from_zero=False)
+        left_out.update(new - panels.keys())
+        drawn += [(panels[name], *curves[name][:2]) for name in known if name in panels]
         restarts = [attempt.span.start - origin for attempt in summary.attempts[1:]]
         for panel, time, values in drawn:
             buckets = Buckets.of_moments(time - origin, restarts, points)
             panel.lines.append(buckets.line(label, colour or GREY, values))
         for name in curves.keys() & panels.keys():
             _add_line_by_step(panels[name], curves[name], label)
-    return list(panels.values())
+    figure.panels += panels.values()
+    if left_out:
+        figure.left_out.append(
+            f"Not drawn: {words.count(len(left_out), 'more logged metric')}. "
+            "`pymon export --table metrics` has them all."
+        )
 
 
 def _add_line_by_step(panel: Panel, curve: Curve, label: str) -> None:
@@ -270,7 +284,7 @@ def _throttling(label: str, series: Series, edges: Floats) -> Iterator[tuple[str
                 yield f"{label} {cause}", means_between(series, pct, edges)
 
 
-def _shades(runs: Sequence[Run], summary: Summary) -> Iterator[Shade]:
+def _shades(summary: Summary) -> Iterator[Shade]:
     """Yield the attempts, the waits between them, the findings and the marks."""
     origin = _origin(summary)
 
@@ -285,8 +299,14 @@ def _shades(runs: Sequence[Run], summary: Summary) -> Iterator[Shade]:
             yield shade("queued", "attempt", before.span.end, after.span.start)
     for finding in summary.findings:
         yield from (shade(finding.code, finding.severity, *span) for span in finding.spans)
+
+
+def _add_marks(figure: Figure, runs: Sequence[Run], origin: float) -> None:
     marks = list(_marks(runs))
-    yield from (shade(text, "mark", at, at) for at, text in marks[:: len(marks) // _MOST_MARKS + 1])
+    shown = marks[:: len(marks) // _MOST_MARKS + 1]
+    figure.shades += (Shade(text, "mark", at - origin, at - origin) for at, text in shown)
+    if len(shown) < len(marks):
+        figure.left_out.append(f"Only {len(shown)} of the {len(marks):,} marks are drawn.")
 
 
 def _marks(runs: Sequence[Run]) -> Iterator[tuple[float, str]]:
@@ -323,7 +343,7 @@ def describe_overlay(compared: Sequence[tuple[str, Sequence[Run], Summary]]) -> 
         _Task(label, runs[0], (summary.tasks or (summary,))[0], _origin(summary), _colour(number))
         for number, (label, runs, summary) in enumerate(compared)
     ]
-    figure.panels += _training_panels(first_tasks, _OVERLAY_POINTS)
+    _add_training_panels(figure, first_tasks, _OVERLAY_POINTS)
     return figure
 
 

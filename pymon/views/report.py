@@ -80,6 +80,8 @@ def _run_parts(
     if groups := [[gpu] for gpu in summary.gpus[:_MOST_TABLE_ROWS]]:
         yield element("h2", "GPUs")
         yield html.table(gpu_table.figures(groups, summary))
+    if (rest := len(summary.gpus) - _MOST_TABLE_ROWS) > 0:
+        yield element("p", f"`pymon summary --json` has {rest:,} more.", class_="quiet")
     yield element("h2", "Resources and data")
     yield from html.fields(content.resources(summary))
     yield from html.fields(content.data_quality(summary, everything=True))

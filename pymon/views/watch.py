@@ -205,7 +205,8 @@ def _so_far(jobs: Sequence[LiveJob], summary: Summary, terminal: Terminal, room:
         write_verdict(page, summary)
         for label, text in fields[:count]:
             page.field(label, text)
-        more = " `pymon summary` says more." if count < len(fields) else ""
+        has_more = count < len(fields) or len(summary.findings) > _MOST_FINDINGS
+        more = " `pymon summary` says more." if has_more else ""
         page.paragraph(f"q quits. The job keeps running.{more}", "dim")
         return page
 
@@ -214,10 +215,10 @@ def _so_far(jobs: Sequence[LiveJob], summary: Summary, terminal: Terminal, room:
 
 
 def _logged(job: LiveJob) -> str:
-    logged = [
-        f"step {value:.0f}" if name == "step" and value else content.logged_value(name, value)
-        for name, value in list(job.metrics.items())[:_MOST_METRICS]
-    ]
+    metrics = dict(job.metrics)
+    logged = [] if (step := metrics.pop("step", None)) is None else [f"step {step:.0f}"]
+    if metrics:
+        logged.append(content.logged_values(metrics, _MOST_METRICS - len(logged)))
     if job.mark:
         cut = len(job.mark) > _LONGEST_MARK
         logged.append(f"last mark: {job.mark[:_LONGEST_MARK]}{'...' if cut else ''}")

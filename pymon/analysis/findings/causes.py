@@ -280,7 +280,7 @@ def still_running(threads: Sequence[ThreadState]) -> str:
 
 def mark_before(case: Case, dips: Dips) -> str | None:
     """Find the label of the mark that most of these dips follow."""
-    starts = np.array([span.start for span in dips.spans])
+    starts = dips.starts
     slack_s = _MARK_INTERVALS * case.interval_s
     best: tuple[float, str] | None = None
     for label, times in case.marks.items():

@@ -1,9 +1,11 @@
 """Says where the program was during the time that a finding is about, and who waited for whom."""
 
-from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
 
 from pymon.analysis import idle_time, words
 from pymon.analysis.idle_time import Charge
@@ -11,13 +13,13 @@ from pymon.analysis.model import Place, Span
 from pymon.analysis.phases import Stage
 from pymon.analysis.profile import Profile
 from pymon.analysis.stacks import Process, Spot, ThreadState
+from pymon.arrays import running_total
 from pymon.frames import Frame
 
 FEW_SAMPLES = 5  # A place with fewer is shown with its count.
 _FEWEST_FOR_ADVICE = 3
 _MAIN_PCT = 50.0  # An activity is the cause if it has this share of the time.
 _NAMED_PCT, _MOST_NAMED = 10.0, 3
-_MOST_AWAITED = 16  # Bounds the search for the rank that others wait for.
 _OWN_WAITS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
 
 
@@ -67,21 +69,19 @@ class Whereabouts:
             idle = [charge for charge in seen if charge.seconds and gpu in self._own]
             for charge in idle or seen:
                 by_process[charge.spot.process].append(charge)
-        candidates = sorted(
-            (sorted(seen, key=lambda charge: charge.time) for seen in by_process.values()),
-            key=lambda seen: sum(map(self._waits, seen)) / len(seen),
-        )[:_MOST_AWAITED]
-        charges = []
-        for charge in own:
-            nearest = (_nearest(each, charge.time) for each in candidates if self._waits(charge))
-            awaited = [
-                other
-                for other in nearest
-                if not self._waits(other) and other.spot.process != charge.spot.process
-            ]
-            part_s = charge.seconds / max(len(awaited), 1)
-            charges += [other._replace(seconds=part_s) for other in awaited or [charge]]
-        return charges
+        waits = sorted(filter(self._waits, own), key=lambda charge: charge.time)
+        waiting = {(charge.spot.process, charge.time) for charge in waits}
+        # Each sample that is no wait stands for the time until halfway to its neighbours.
+        others, edges = [], []
+        for process, seen in by_process.items():
+            seen.sort(key=lambda charge: charge.time)
+            middles = [-np.inf, *((a.time + b.time) / 2 for a, b in pairwise(seen)), np.inf]
+            for charge, span in zip(seen, pairwise(middles), strict=True):
+                if not self._waits(charge) and (process, charge.time) not in waiting:
+                    others.append(charge)
+                    edges.append(span)
+        direct = [charge for charge in own if not self._waits(charge)]
+        return direct + _passed_on(waits, others, edges)
 
     def places(self, lost_s: float | None = None) -> tuple[Place, ...]:
         """List the lines, with their parts of the finding's price if it has one."""
@@ -226,9 +226,20 @@ def _ranks_are_distinct(seen: Iterable[Sequence[Charge]]) -> bool:
     return None not in ranks and len(ranks) == len(processes)
 
 
-def _nearest(charges: Sequence[Charge], time: float) -> Charge:
-    after = bisect(charges, time, key=lambda charge: charge.time)
-    return min(charges[max(after - 1, 0) : after + 1], key=lambda charge: abs(charge.time - time))
+def _passed_on(
+    waits: Sequence[Charge], others: Sequence[Charge], spans: Sequence[tuple[float, float]]
+) -> list[Charge]:
+    """Share each wait among the other samples whose span holds it. Without any, it stays."""
+    times = [charge.time for charge in waits]
+    first, stop = np.searchsorted(times, np.reshape(spans, (-1, 2)), "right").T
+    size = len(waits) + 1
+    sharers = np.cumsum(np.bincount(first, minlength=size) - np.bincount(stop, minlength=size))[:-1]
+    parts_s = running_total(np.array([charge.seconds for charge in waits]) / np.maximum(sharers, 1))
+    passed = zip(others, (parts_s[stop] - parts_s[first]).tolist(), strict=True)
+    return [
+        *(charge._replace(seconds=seconds) for charge, seconds in passed if seconds),
+        *(charge for charge, count in zip(waits, sharers, strict=True) if not count),
+    ]
 
 
 def _costliest(charges: Iterable[Charge]) -> Spot:

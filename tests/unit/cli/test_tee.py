@@ -50,7 +50,8 @@ def test_the_decimal_mark_can_be_given(pymon, mark, values):
 
 
 def test_a_number_that_a_long_lines_cut_runs_through_is_left_out(pymon):
-    assert recorded(pymon, "step 1 loss 123456".rjust(10_003) + "\n")[0] == []
+    rows, said = recorded(pymon, 2 * ("step 1 loss 123456".rjust(10_003) + "\n"))
+    assert (rows, said.count("only the first 10,000 bytes of a line")) == ([], 1)
 
 
 @pytest.mark.parametrize(("flags", "is_buffered"), [([], True), (["-u"], False)])

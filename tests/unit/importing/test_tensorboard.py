@@ -70,3 +70,10 @@ def test_a_foreign_file_is_left_out_and_the_others_are_taken(made, add, tmp_path
         tmp_path / "run", "--into", 100
     )
     assert recorded(job) == {"loss": [1]}
+
+
+def test_a_record_that_is_too_large_to_read_is_counted(monkeypatch):
+    monkeypatch.setattr("pymon.importing.tensorboard._LARGEST_SCALAR_RECORD", 100)
+    scalars = read_scalars(PYTORCH)
+    assert len(scalars.curves["loss"]) == 10
+    assert any(note.startswith("Records of over") for note in scalars.notes)

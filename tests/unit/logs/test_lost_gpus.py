@@ -98,3 +98,11 @@ def test_gpustat_names_the_error_in_place_of_the_gpu(load):
     line = "[1] ((GPU is lost)) |  ??°C,  ?? % |    ?? /    ?? MB | (Not Supported)\n"
     log = made_logs.gpustat() + f"node01  Sun Mar 15 00:02:00 2026  550.54.15\n{line}"
     assert losses(load(log)) == [(SAMPLES, 1, "GPU is lost")]
+
+
+def test_driver_errors_that_are_too_many_to_examine_are_counted(load):
+    header, rows = csv().split("\n", 1)
+    first, rest = rows.split("\n", 1)
+    errors = "".join(f"{HANDLE}1: Unknown Error, try {number}\n" for number in range(300))
+    notes = load(f"{header}\n{first}\n{errors}{rest}").quality.notes
+    assert any("44 of them were not examined" in note for note in notes)

@@ -181,3 +181,8 @@ def test_wandbs_json_lines_keep_the_host_and_damage_out(load):
     assert (rows["util_pct"], rows["memory_used_mib"]) == ([40] * 3, [None] * 3)
     assert [time.timestamp() for time in rows["time"]] == [0, 30, 60]
     assert run.quality.skipped_lines == 2
+
+
+def test_a_figure_far_into_a_line_is_read_whole(load):
+    line = "GPU utilization: 90%, " + "; " * 483 + "GPU power: 345 W\n"
+    assert set(load(line * 20).gpu["power_w"].to_pylist()) == {345}
