@@ -43,8 +43,8 @@ def notes(events: Sequence[Event]) -> Iterator[str]:
         how_long = words.duration(longest.code or 0)
         if longest.count > 1:
             how_long += f" in all, in {longest.count:,} spells"
-        if len({event.node for event in ended}) > 1:
-            how_long = f"up to {how_long}"
+        # A block is timed from the first call that meets it.
+        how_long = f"{'up to' if len({event.node for event in ended}) > 1 else 'about'} {how_long}"
         yield (
             f"The NVIDIA driver did not answer{_where(ended)} for {how_long}, so no readings could "
             "be taken. It then answered again, so this is not counted as a GPU fault."

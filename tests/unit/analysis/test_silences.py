@@ -44,5 +44,5 @@ def test_several_blocks_are_one_remark():
         + logged("readings_resumed", second + seconds, [0, 1], seconds)
     ]
     said = text(job(busy_gpu(0), busy_gpu(1), events=events(*spells)))
-    assert "did not answer on node1 (GPUs 0-1) for 1m in all, in 2 spells" in said
+    assert "did not answer on node1 (GPUs 0-1) for about 1m in all, in 2 spells" in said
     assert "driver_blocked" not in said

@@ -12,10 +12,10 @@ WITH_A_BUG = """
 import os, runpy
 from pymon.sampler.{module} import {owner} as owner
 works = owner.{method}
-def buggy(self, *arguments):
+def buggy(self, *arguments, **options):
     if os.path.exists({switch!r}) and {condition}:
         raise ZeroDivisionError("a bug")
-    return works(self, *arguments)
+    return works(self, *arguments, **options)
 owner.{method} = buggy
 runpy.run_module("pymon.sampler", run_name="__main__")
 """
