@@ -129,7 +129,6 @@ _PERIOD_JITTER, _JITTER_INTERVALS = 0.2, 1.05
 # pass that, so nearly all must be.
 _ON_TIME, _SHORT_PERIOD_INTERVALS, _SHORT_PERIOD_ON_TIME = 0.6, 5, 0.95
 _NEAR_ZERO_PCT = 10.0
-_MOST_DIPS_KEPT = 400
 _BURSTY_PCT = 15.0  # Point readings this far from their rows' means show bursts within the rows.
 
 
@@ -159,7 +158,7 @@ class Rhythm:
     pauses: Dips  # Long, and without a period
     light: Dips  # As long, but filled with light work
     brief: Dips  # All others
-    first_dips: tuple[Floats, Floats]  # The starts and ends of some, to compare with other GPUs
+    dip_times: tuple[Floats, Floats]  # Their starts and ends, to compare with other GPUs
     between_pct: float  # The mean outside all dips
     between_s: float
     burst_pct: float | None  # The level of bursts so short that only the point readings show them
@@ -223,7 +222,6 @@ def find_rhythm(
     periodic = major & (period_s is not None)
     long = (lengths >= max(pause_s, LONG_DIP_INTERVALS * interval_s)) & ~periodic
     light = long & (active_s >= _LIGHT_SHARE * lengths)
-    kept = slice(_MOST_DIPS_KEPT)
     between = np.where(low, 0.0, cover)
     return Rhythm(
         seconds=float(seconds[-1]),
@@ -231,7 +229,7 @@ def find_rhythm(
         periodic=dips(Stage.PERIODIC_DIP, periodic, period_s),
         pauses=dips(Stage.PAUSE, long & ~light),
         light=dips(Stage.LIGHT, light),
-        first_dips=(series.start[starts[kept]], series.end[stops[kept] - 1]),
+        dip_times=(series.start[starts], series.end[stops - 1]),
         brief=dips(Stage.BRIEF_DIP, ~periodic & ~long),
         between_pct=mean(util, between) or 0.0,
         between_s=float(between.sum()),

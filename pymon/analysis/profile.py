@@ -213,7 +213,7 @@ def _spins_during(gpu: Profile, times: Floats, leader: Profile) -> bool:
     """Say whether most of these times fall in several of the dips of a GPU that dips far more."""
     if leader.rhythm is None or _dipped_s(leader) <= 2 * _dipped_s(gpu):
         return False
-    starts, ends = leader.rhythm.first_dips
+    starts, ends = leader.rhythm.dip_times
     times = times[times <= ends[-1]]
     dip = np.searchsorted(ends, times)
     inside = starts[dip] <= times

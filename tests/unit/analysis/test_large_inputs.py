@@ -134,3 +134,18 @@ def test_slices_that_are_named_by_their_parent_get_different_labels():
     parent = "GPU-5f1c0a77-1111-2222-3333-444444444444"
     slices = [GpuSummary(uuid=f"MIG-{parent}/{n}/0", mig_parent_uuid=parent) for n in (1, 2)]
     assert len(set(map(words.gpu_label, slices))) == 2
+
+
+def test_ranks_that_wait_only_after_many_dips_of_another_are_found():
+    def waits(t):
+        return (t > 450 * 60) & (t % 60 >= 40)
+
+    seconds = 600 * 60
+    late = busy_gpu(0, seconds=seconds, util_pct=lambda t: np.where(t % 60 >= 40, 0.0, 98.0))
+    waiting = busy_gpu(
+        1,
+        seconds=seconds,
+        util_pct=lambda t: np.where(waits(t), 100.0, 98.0),
+        power_w=lambda t: np.where(waits(t), 110.0, 600.0),
+    )
+    assert found(job(late, waiting, seconds=seconds))["recurring_stalls"]["gpus"] == [0, 1]
