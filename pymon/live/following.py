@@ -52,6 +52,11 @@ def plain_rows(rows: pa.Table) -> list[Row]:
     return listed
 
 
+def _last_of_each_name(rows: pa.Table) -> pa.Table:
+    last = {name: place for place, name in enumerate(rows["name"].to_pylist())}
+    return rows.take(sorted(last.values()))
+
+
 def _frames_first(table: str) -> bool:
     """Order the tables so that a stack's frames are known by the time that it is read."""
     return table != "frames"
@@ -183,7 +188,7 @@ class LiveJob:
             self._stacks[rows["node"][0].as_py()].add_frames(rows)
             return
         count = 1 if not self._keeps_rows else 16 * _HISTORY if table == "gpu" else 200
-        latest = plain_rows(rows[-count:])
+        latest = plain_rows(_last_of_each_name(rows) if table == "metrics" else rows[-count:])
         last = latest[-1]
         if table in ("gpu", "host") and last["time"] is not None:
             self._newest_s[name] = max(self._newest_s.get(name, 0.0), last["time"] / 1000)

@@ -15,7 +15,6 @@ def main() -> None:
     gc.disable()  # Modules make many objects, and no garbage.
     from pymon.recording.launch import Launch
     from pymon.sampler.loop import Loop
-    from pymon.sampler.source import SourceHungError
 
     gc.freeze()
     gc.enable()
@@ -27,11 +26,7 @@ def main() -> None:
         # must be the sampler, which is restarted.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
-    try:
-        Loop(launch).run()
-    except SourceHungError as error:
-        print(error, flush=True)
-        os._exit(1)
+    Loop(launch).run()
     # Skip nvmlShutdown and exit handlers: they hang on a faulty GPU, and the kernel cleans up.
     os._exit(0)
 

@@ -31,12 +31,12 @@ def test_a_log(path, case):
         assert result.exit_code == 0, result.output
         return result.stdout
 
-    if "refusal" in case:
-        with pytest.raises(LogError) as caught:
-            run("--all")
-        assert re.search(case["refusal"], str(caught.value).replace(str(path), ""))
+    try:
+        words, result = " ".join(run("--all").split()), json.loads(run("--json"))
+    except LogError as error:
+        assert re.search(case["refusal"], str(error).replace(str(path), ""))
         return
-    words, result = " ".join(run("--all").split()), json.loads(run("--json"))
+    assert "gpus" in case, "only a refusal is right"
     for gpu, expected in zip(result["gpus"], case["gpus"], strict=True):
         for key, value in expected.items():
             assert gpu[key] == (value and pytest.approx(value, **TOLERANCES.get(key, {}))), key
