@@ -35,7 +35,7 @@ $(BUILD)/driver-%/$(LIBRARY): $(LIBRARY_INPUTS) $(HEADERS) exports.map
 	@mkdir -p $(@D)
 	$(call link_library,$*)
 
-$(BUILD)/gpu-load: $(addprefix $(BUILD)/,gpu_load.o host_load.o loads.o command.o state.o)
+$(BUILD)/gpu-load: $(addprefix $(BUILD)/,gpu_load.o host_load.o replay.o loads.o command.o state.o)
 	$(COMPILE) -o $@ $^ -lm
 
 $(BUILD)/libgpu-load.so: $(addprefix $(BUILD)/,in_process.o loads.o state.o) exports.map

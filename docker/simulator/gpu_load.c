@@ -7,12 +7,13 @@
 #include "command.h"
 #include "host_load.h"
 #include "loads.h"
+#include "replay.h"
 
 enum setting {
     SET_UTIL, SET_MEMORY, SET_GROW, SET_ON, SET_EVERY, SET_POWER, SET_SM_ACTIVE, SET_OCCUPANCY,
-    SET_TENSOR, SET_PCIE, SET_NVLINK,
+    SET_TENSOR, SET_MEMORY_UTIL, SET_DRAM, SET_PCIE, SET_NVLINK,
     SET_CPU_THREADS, SET_RAM, SET_READ, /* the host's */
-    SET_SECONDS, SETTINGS
+    SET_SECONDS, SET_SPEED, SETTINGS
 };
 
 static const struct {
@@ -29,16 +30,20 @@ static const struct {
     [SET_SM_ACTIVE] = {"--sm-active", 0, 100, "SM activity, in percent (follows the power)"},
     [SET_OCCUPANCY] = {"--occupancy", 0, 100, "SM occupancy, in percent (half the activity)"},
     [SET_TENSOR] = {"--tensor", 0, 100, "tensor activity, in percent (0.6 of the activity)"},
+    [SET_MEMORY_UTIL] = {"--memory-util", 0, 100, "time that memory is busy, in percent (follows the power)"},
+    [SET_DRAM] = {"--dram", 0, 100, "memory bandwidth in use, in percent (0.8 of --memory-util)"},
     [SET_PCIE] = {"--pcie-mib-s", 0, 1e6, "received over PCIe; a quarter as much is sent"},
     [SET_NVLINK] = {"--nvlink-mib-s", 0, 1e6, "sent over NVLink; 0.9 as much is received"},
     [SET_CPU_THREADS] = {"--cpu-threads", 0, 1024, "real threads that spin"},
     [SET_RAM] = {"--ram-mib", 0, 1e9, "real memory held"},
     [SET_READ] = {"--read-mib-s", 0, 1e6, "real reads from a scratch file in TMPDIR"},
     [SET_SECONDS] = {"--seconds", 0, 1e9, "when to exit (never)"},
+    [SET_SPEED] = {"--speed", 0.001, 1e6, "how many times faster --replay goes than its log (1)"},
 };
 
 static double values[SETTINGS];
 static bool given[SETTINGS];
+static const char *replayed;
 
 static double setting(enum setting which, double otherwise)
 {
@@ -56,17 +61,23 @@ static _Noreturn void usage(FILE *stream, int status)
           "Loads the simulated GPUs in CUDA_VISIBLE_DEVICES, or all visible ones.\n\n", stream);
     for (int which = 0; which < SETTINGS; which++)
         fprintf(stream, "  %-16s%s\n", FLAGS[which].flag, FLAGS[which].help);
+    fprintf(stream, "  %-16s%s\n", "--replay FILE", "take the load from a CSV file of readings");
     exit(status);
 }
 
 static void parse_arguments(int argc, char **argv)
 {
-    struct option options[SETTINGS + 2] = {[SETTINGS] = {"help", no_argument, NULL, SETTINGS}};
+    struct option options[SETTINGS + 3] = {[SETTINGS] = {"help", no_argument, NULL, SETTINGS},
+                                           {"replay", required_argument, NULL, 'r'}};
     for (int which = 0; which < SETTINGS; which++)
         options[which] = (struct option){FLAGS[which].flag + 2, required_argument, NULL, which};
     for (int which; (which = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         if (which == SETTINGS)
             usage(stdout, 0);
+        if (which == 'r') {
+            replayed = optarg;
+            continue;
+        }
         if (which == '?')
             usage(stderr, BAD_USAGE);
         values[which] = parse_number(FLAGS[which].flag, optarg, FLAGS[which].least, FLAGS[which].most);
@@ -85,7 +96,7 @@ static void draft(const struct state *state, struct load *load, struct unit unit
         enum setting setting;
     } SETTERS[] = {{UTIL, SET_UTIL}, {POWER, SET_POWER}, {SM_ACTIVE, SET_SM_ACTIVE},
                    {OCCUPANCY, SET_OCCUPANCY}, {TENSOR, SET_TENSOR}, {PCIE_RX, SET_PCIE},
-                   {NVLINK_TX, SET_NVLINK}};
+                   {NVLINK_TX, SET_NVLINK}, {MEMORY_UTIL, SET_MEMORY_UTIL}, {DRAM, SET_DRAM}};
     double wanted[RATES] = {0};
     bool is_wanted[RATES] = {false};
     for (size_t i = 0; i < sizeof SETTERS / sizeof *SETTERS; i++) {
@@ -117,6 +128,8 @@ int main(int argc, char **argv)
     bool host_only = any_given(SET_CPU_THREADS, SET_READ) && !any_given(SET_UTIL, SET_NVLINK);
     if (!count && !host_only)
         errx(1, "no GPU is visible: ask Slurm for one, or check CUDA_VISIBLE_DEVICES");
+    if (replayed)
+        return replay(state, units, count, replayed, setting(SET_SPEED, 1));
 
     hold_ram(values[SET_RAM]);
     read_steadily(values[SET_READ]);

@@ -13,6 +13,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct state *node;
 static struct load drafts[MAX_UNITS], *contexts, *bursts;
 static int count, util_pct, power_w;
+static double counters[RATES];
+static bool counter_is_set[RATES];
 static sem_t started;
 
 static int refuse(const char *why)
@@ -81,11 +83,20 @@ static int set_load(int percent, int watts)
     util_pct = 0;
     if (!percent)
         return 0;
+    double wanted[RATES];
+    bool given[RATES];
+    memcpy(wanted, counters, sizeof wanted);
+    memcpy(given, counter_is_set, sizeof given);
+    wanted[UTIL] = percent;
+    wanted[POWER] = watts;
+    given[UTIL] = true;
+    given[POWER] = watts > 0;
+    if (watts)
+        set_waiting(wanted, given);
     for (int i = 0; i < count; i++) {
         drafts[i] = (struct load){
             .unit = contexts[i].unit, .is_burst = true, .context = contexts[i].index};
-        set_rates(node, &drafts[i], count > 1, (double[RATES]){[UTIL] = percent, [POWER] = watts},
-                  (bool[RATES]){[UTIL] = true, [POWER] = watts > 0});
+        set_rates(node, &drafts[i], count > 1, wanted, given);
     }
     if (!(bursts = start_loads(node, drafts, count, NEVER)))
         return -1;
@@ -111,6 +122,23 @@ static int set_memory(int mib)
     for (int i = 0; i < count; i++)
         contexts[i].memory_mib = mib;
     return 0;
+}
+
+static int set_counter(const char *name, int value)
+{
+    static const char *const NAMES[RATES] = {
+        [MEMORY_UTIL] = "memory-util", [SM_ACTIVE] = "sm-active", [OCCUPANCY] = "occupancy",
+        [TENSOR] = "tensor", [DRAM] = "dram", [PCIE_RX] = "pcie-mib-s", [NVLINK_TX] = "nvlink-mib-s"};
+    for (int rate = 0; rate < RATES; rate++) {
+        if (!NAMES[rate] || strcmp(name, NAMES[rate]) != 0)
+            continue;
+        counters[rate] = value;
+        counter_is_set[rate] = value >= 0;
+        int percent = util_pct, watts = power_w;
+        set_load(0, 0);
+        return set_load(percent, watts);
+    }
+    return refuse("no such counter: name it as gpu-load's option does, without the dashes");
 }
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
@@ -144,5 +172,13 @@ int gpu_load_open(int device) { return locked(open_contexts, device); }
 int gpu_load_set_util(int percent) { return locked(set_util, percent); }
 /* Keeps them at 100% and this power from now on, as a rank that waits in a collective does. */
 int gpu_load_spin(int watts) { return locked(spin, watts); }
+/* Fixes one counter from now on, whatever the power. With a negative value it follows again. */
+int gpu_load_set_counter(const char *name, int value)
+{
+    take_lock();
+    int result = set_counter(name, value);
+    drop_lock();
+    return result;
+}
 /* Holds this much on each. If it does not fit, what was held stays. */
 int gpu_load_set_memory(int mib) { return locked(set_memory, mib); }

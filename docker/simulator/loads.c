@@ -69,13 +69,24 @@ void set_rates(const struct state *state, struct load *load, bool has_peers,
     rates[SM_ACTIVE] = WANTED(SM_ACTIVE, fmax(0.9 * work, WANTED(OCCUPANCY, 0)));
     rates[OCCUPANCY] = WANTED(OCCUPANCY, 0.5 * rates[SM_ACTIVE]);
     rates[TENSOR] = WANTED(TENSOR, 0.6 * rates[SM_ACTIVE]);
-    rates[MEMORY_UTIL] = 0.5 * work;
-    rates[DRAM] = 0.4 * work;
+    rates[MEMORY_UTIL] = WANTED(MEMORY_UTIL, 0.5 * work);
+    rates[DRAM] = WANTED(DRAM, 0.8 * rates[MEMORY_UTIL]);
     rates[PCIE_RX] = WANTED(PCIE_RX, 8 * work);
     rates[PCIE_TX] = rates[PCIE_RX] / 4;
     rates[NVLINK_TX] = WANTED(NVLINK_TX, has_peers ? 100 * work : 0);
     rates[NVLINK_RX] = 0.9 * rates[NVLINK_TX];
 #undef WANTED
+}
+
+/* As in public recordings of H100s that wait in NCCL. The occupancy is a guess. */
+void set_waiting(double wanted[RATES], bool given[RATES])
+{
+    static const double WAITING[RATES] = {
+        [UTIL] = 100, [SM_ACTIVE] = 18, [OCCUPANCY] = 4, [PCIE_RX] = 0.8};
+    for (int rate = 0; rate < POWER; rate++) {
+        wanted[rate] = given[rate] ? wanted[rate] : WAITING[rate];
+        given[rate] = true;
+    }
 }
 
 static void hold_until_death(pthread_mutex_t *mutex)
