@@ -5,17 +5,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "command.h"
 #include "loads.h"
 
-enum { GPU_INDEX = RATES, DURATION, MEMORY, FIELDS, MAX_COLUMNS = 128 };
+enum { GPU_INDEX = RATES, TIME, DURATION, MEMORY, FIELDS, MAX_COLUMNS = 128 };
 
 static const char *const NAMES[FIELDS] = {
     [UTIL] = "util_pct", [MEMORY_UTIL] = "memory_util_pct", [SM_ACTIVE] = "sm_active_pct",
     [OCCUPANCY] = "sm_occupancy_pct", [TENSOR] = "tensor_active_pct", [DRAM] = "dram_active_pct",
     [PCIE_RX] = "pcie_rx_mib_s", [NVLINK_TX] = "nvlink_tx_mib_s", [POWER] = "power_w",
-    [GPU_INDEX] = "gpu_index", [DURATION] = "duration_s", [MEMORY] = "memory_used_mib"};
+    [GPU_INDEX] = "gpu_index", [TIME] = "time", [DURATION] = "duration_s",
+    [MEMORY] = "memory_used_mib"};
 
 struct row {
     double values[FIELDS];
@@ -30,8 +32,19 @@ struct track {
     struct load *burst;
 };
 
-static int field_named(const char *name)
+static double parse_time(const char *text)
 {
+    struct tm parts = {0};
+    const char *fraction = strptime(text, "%Y-%m-%d %H:%M:%S", &parts);
+    if (!fraction)
+        errx(BAD_USAGE, "time must be as in 2026-03-01 12:00:00.250Z, not '%s'", text);
+    return timegm(&parts) + atof(fraction);
+}
+
+static int field_named(char *name)
+{
+    name += *name == '"';
+    name[strcspn(name, "\"")] = 0;
     for (int field = 0; field < FIELDS; field++)
         if (NAMES[field] && strcmp(name, NAMES[field]) == 0)
             return field;
@@ -58,13 +71,16 @@ static void read_tracks(const char *path, struct track *tracks, int count)
             int field = fields[column];
             char *cell = strsep(&rest, ",");
             if (field >= 0 && (row.given[field] = *cell))
-                row.values[field] = parse_number(NAMES[field], cell, 0, 1e9);
+                row.values[field] =
+                    field == TIME ? parse_time(cell) : parse_number(NAMES[field], cell, 0, 1e9);
         }
-        if (!row.given[DURATION] || !row.given[UTIL])
-            errx(BAD_USAGE, "each row of %s needs duration_s and util_pct", path);
+        if (!row.given[UTIL] || !(row.given[DURATION] || row.given[TIME]))
+            errx(BAD_USAGE, "each row of %s needs util_pct, and duration_s or time", path);
         if (row.values[GPU_INDEX] >= count)
             errx(1, "%s has a GPU %.0f, but only %d are visible", path, row.values[GPU_INDEX], count);
         struct track *track = &tracks[(int)row.values[GPU_INDEX]];
+        if (!row.given[DURATION] && track->count)
+            row.values[DURATION] = row.values[TIME] - track->rows[track->count - 1].values[TIME];
         if (!(track->rows = realloc(track->rows, (track->count + 1) * sizeof row)))
             abort();
         track->rows[track->count++] = row;

@@ -362,3 +362,39 @@ def test_a_program_loads_a_gpu_from_its_own_process(gpu_node, connect):
     program.process.wait()
     time.sleep(0.4)
     assert ask("processes(gpu(2)), nvmlDeviceGetUtilizationRates(gpu(2)).gpu") == ([], 0)
+
+
+COUNTERS = "gpm(lambda sample: nvmlGpmSampleGet(gpu(0), sample), 2, 5, 10, 21, 61)"
+MEMORY_UTIL = "nvmlDeviceGetUtilizationRates(gpu(0)).memory"
+
+
+def test_each_counter_can_be_set_apart_from_power(gpu_node, connect):
+    gpu_node.create("--no-noise")
+    ask = connect()
+    counters = "--sm-active 90 --tensor 3 --dram 7 --pcie-mib-s 40 --nvlink-mib-s 900"
+    load = gpu_node.load("--power", 120, "--memory-util", 33, *counters.split(), gpus=0)
+    time.sleep(0.4)
+    assert (ask(COUNTERS), ask(MEMORY_UTIL)) == ([90, 3, 7, 40, 900], 33)
+    load.kill()
+    load.wait()
+    program = connect(init=False)
+    program("exec('import ctypes; load = ctypes.CDLL(\"libgpu-load.so\")')")
+    assert program("load.gpu_load_open(0), load.gpu_load_spin(300)") == (0, 0)
+    assert ask(COUNTERS) == [18, 0, 0, 1, 0]
+    assert program("[load.gpu_load_set_counter(name, 9) for name in (b'dram', b'ram')]") == [0, -1]
+    assert ask(COUNTERS) == [18, 0, 9, 1, 0]
+
+
+def test_a_log_is_replayed_for_each_of_its_gpus(gpu_node, connect, tmp_path):
+    gpu_node.create("--no-noise")
+    ask = connect()
+    header = "timestamp, index, utilization.gpu [%]\n"
+    ticks = {0: (0, 0), 2: (50, 100), 4: (50, 25), 6: (0, 25), 8: (100, 25)}
+    rows = [f"2026/03/01 12:00:0{s}.500, {i}, {ticks[s][i]} %\n" for s in ticks for i in (0, 1)]
+    (tmp_path / "smi.log").write_text(header + "".join(rows))
+    log = tmp_path / "rows.csv"
+    export = [sys.executable, "-m", "pymon", "export", tmp_path / "smi.log", "-o", log]
+    subprocess.run(export, check=True)
+    assert gpu_node.load("--replay", log, "--speed", 4, gpus="0,1").wait() == 0
+    assert [busy_seconds(ask, index) for index in (0, 1)] == pytest.approx([1, 0.875], abs=0.2)
+    assert gpu_node.load("--replay", log, gpus="0").wait() == 1
