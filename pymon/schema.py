@@ -115,6 +115,8 @@ HOST = (
     Column("process_count", INTEGER, "", "The job's processes on this node"),
     Column("monitor_cpu_s", REAL, "s", "The sampler's own CPU time since the previous row",
            aggregate=SUM),
+    Column("spinning_writes", INTEGER, "",
+           "Writes by the main threads of processes whose GPU spins; null if none spins"),
 )
 # fmt: on
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from pymon.analysis import words
 from pymon.analysis.findings.case import Case, typical_pct
-from pymon.analysis.phases import NOISE_PCT
 from pymon.analysis.profile import Profile
 from pymon.arrays import known_median
+from pymon.waiting import NOISE_PCT
 
 _BURSTY_SHARE = 0.25  # Of the working time, spent in dips
 

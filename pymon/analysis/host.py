@@ -10,7 +10,7 @@ from pymon.analysis.series import AXIS_COLUMNS, Series, Trace, summarised_column
 from pymon.arrays import either, highest, known_max, known_mean, known_sum, mean, quantile
 from pymon.job import Job
 
-HOST_COLUMNS = (*AXIS_COLUMNS, *summarised_columns("host"))
+HOST_COLUMNS = (*AXIS_COLUMNS, "spinning_writes", *summarised_columns("host"))
 PEAK_TIME_SHARE = 0.05  # A CPU request need not cover the busiest moments, such as start-up.
 # How each of `Usage`'s measurements is combined over time
 _AGGREGATES = {

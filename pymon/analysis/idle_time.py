@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pymon.analysis.model import IdleStacks, Place, Span
-from pymon.analysis.phases import NOISE_PCT, Stage, Stages
+from pymon.analysis.phases import Stage, Stages
 from pymon.analysis.series import Series, Trace
 from pymon.analysis.stacks import GpuSamples, Sample, Spot, ThreadState
 from pymon.arrays import Floats, Indices, running_total
 from pymon.frames import Frame
+from pymon.waiting import NOISE_PCT
 
 BUSY_PCT = 85.0  # Above this, the gaps between kernels are too short for samples to explain.
 _SPINNING = 50.0  # Stands for a hung GPU: neither work, nor a sign that the CPU does the work

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pymon.analysis.model import Span, spans_of
 from pymon.analysis.series import Series
 from pymon.arrays import Flags, Floats, mean, quantile, running_total
+from pymon.waiting import NOISE_PCT
 
-NOISE_PCT = 1.5  # An idle GPU can read 1%.
 # A library runs a few kernels as it loads. So a GPU is unused if its kernels ran for less than
 # this many seconds, plus this share of its time for stray readings, up to this limit.
 _UNUSED_S, _UNUSED_SHARE, _UNUSED_MOST_S = 1.0, 0.0005, 10.0

@@ -10,7 +10,6 @@ from pymon.analysis.model import EXTRA_GPU_FIGURES, GpuHours, GpuSummary, Span
 from pymon.analysis.partial_means import without_untypical_means
 from pymon.analysis.phases import (
     FEWEST_DIPS,
-    NOISE_PCT,
     Idle,
     Phases,
     Rhythm,
@@ -21,11 +20,11 @@ from pymon.analysis.phases import (
 )
 from pymon.analysis.sensors import Memory, Slowdown, drop_false_energy, find_memory, find_slowdowns
 from pymon.analysis.series import AXIS_COLUMNS, Series, Trace, summarised_columns
-from pymon.analysis.spinning import Hangs, Suspicion, find_spinning
+from pymon.analysis.spinning import Hangs, Progress, Suspicion, find_spinning
 from pymon.analysis.stacks import NodeSamples
 from pymon.analysis.thresholds import Thresholds
-from pymon.analysis.training import Steps
 from pymon.arrays import Flags, Floats, either, highest, mean, quantile, total
+from pymon.waiting import NOISE_PCT
 
 GPU_COLUMNS = (
     *AXIS_COLUMNS,
@@ -81,7 +80,7 @@ def profile_gpu(
     is_log: bool,
     limits: Thresholds,
     samples: NodeSamples | None,
-    steps: Steps | None,
+    progress: Progress,
 ) -> Profile:
     """Analyse a GPU's rows. `gpu` gives its identity, and for how long it was held."""
     gpu = _with_hours(gpu)
@@ -114,7 +113,7 @@ def profile_gpu(
         profile, stages = _working_profile(gpu, series, util, cover, phases, hung, limits)
         return replace(profile, hangs=hangs, idle=charge(stages))
 
-    hangs, hung, suspicion = find_spinning(series, activity, limits.hang_s, steps)
+    hangs, hung, suspicion = find_spinning(series, limits.hang_s, progress)
     profile = with_hangs(hangs, hung)
     if suspicion and suspicion.hangs.seconds >= known_s * _LEAST_SUSPECTED:
         other = with_hangs(suspicion.hangs, suspicion.rows)

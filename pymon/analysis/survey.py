@@ -21,6 +21,7 @@ from pymon.analysis.host import HOST_COLUMNS, NodeHistory, node_history
 from pymon.analysis.model import DataQuality, Event, Gap, GpuSummary, Span, hull, merged
 from pymon.analysis.profile import GPU_COLUMNS, Profile, as_start_up, profile_gpu, settle_suspicions
 from pymon.analysis.series import Series, gpu_series, whole_series
+from pymon.analysis.spinning import Progress
 from pymon.analysis.stacks import NodeSamples, SamplesByNode
 from pymon.analysis.thresholds import Thresholds
 from pymon.analysis.training import Steps
@@ -33,7 +34,7 @@ class Survey:
     """The profiles of a run's GPUs and hosts, its attempts, and the gaps in its data."""
 
     def __init__(self, run: Run, limits: Thresholds, steps: Steps | None) -> None:
-        self._limits, self._steps = limits, steps
+        self._limits, self._progress = limits, Progress(steps)
         self.run = run
         self.job_id = run.job.id if run.job else None
         self.profiles: list[Profile] = []
@@ -100,6 +101,7 @@ class Survey:
     def _add_host(self, node: NodeAllocation, rows: pa.Table) -> None:
         series = whole_series(rows, node.interval_s)
         self._record_coverage(node, series, (sampler.attempt for sampler in node.samplers))
+        self._progress.add_writes(series)
         self.hosts.append(node_history(self.run.job, node, series))
 
     def _add_gpus(
@@ -143,7 +145,7 @@ class Survey:
         is_log = self.run.job is None
         if gpu.mig_parent_uuid and not gpu.gpm:
             samples = None  # Its only activity is dcgm-exporter's, which comes too late to match.
-        profile = profile_gpu(summary, series, is_log, self._limits, samples, self._steps)
+        profile = profile_gpu(summary, series, is_log, self._limits, samples, self._progress)
         self.profiles.append(profile)
 
     def _record_coverage(

@@ -1,12 +1,12 @@
 """Judges a node's GPUs by the end of its journal: how busy they are, and for how long idle."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import isfinite
+from math import isfinite, nan
 
-from pymon.analysis.phases import NOISE_PCT
+from pymon import waiting
 from pymon.job import Node
 from pymon.recording.tail import Cells, JournalEnds
-from pymon.waiting import FLAT, IDLE_CLOCK_MHZ, MEMORY_AT_REST_PCT, MOST_POWER, PINNED_PCT
 
 RECENT_S = 120.0
 # A journal is flushed about every 15 s, and until then other hosts may not see its rows.
@@ -15,9 +15,10 @@ _MOST_BYTES = 512 << 10  # About a quarter of an hour of eight GPUs, at the usua
 _LONGEST_GAP_S = 1.0  # Between two rows. More is unobserved time, which is not idle time.
 _COLUMNS = (
     *("gpu_uuid", "gpu_index", "time", "partial", "duration_s", "util_pct", "sm_active_pct"),
-    *("memory_util_pct", "sm_clock_mhz", "power_w", "power_limit_w"),
-    *("memory_used_mib", "memory_total_mib"),
+    *waiting.COLUMNS,
+    *("power_w", "power_limit_w", "memory_used_mib", "memory_total_mib"),
 )
+_PLACES = {name: place for place, name in enumerate(_COLUMNS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +45,32 @@ def overdue_after_s(interval_s: float | None) -> float:
     return 2 * (interval_s or 0.0) + _FLUSH_LAG_S
 
 
+def last_written(journal: JournalEnds) -> float:
+    """Return when a process whose GPU seems to wait last wrote, in Unix seconds, or else 0."""
+    for time, writes in journal.last("host", ("time", "spinning_writes"), _MOST_BYTES):
+        if not writes.isdigit() or not time.isdigit():
+            break
+        if writes != b"0":
+            return int(time[:18]) / 1000
+    return 0.0
+
+
 def recent_gpus(
-    journal: JournalEnds, node: Node, now: float, stepped: float, look_back_s: float
+    journal: JournalEnds,
+    node: Node,
+    levels: Mapping[str, waiting.Levels],
+    now: float,
+    stepped: float,
+    look_back_s: float,
 ) -> list[RecentGpu]:
-    """Judge each GPU of one sampler. `stepped` is when the job last logged a step, or 0."""
+    """Judge each GPU of one sampler. `stepped` is when the job was last seen to go on, or 0."""
     oldest_fresh = now - overdue_after_s(node.interval_s)
     histories: dict[tuple[bytes, bytes], _History] = {}
     for cells in journal.last("gpu", _COLUMNS, _MOST_BYTES):
         try:
             if (history := histories.get(key := (cells[0], cells[1]))) is None:
-                histories[key] = _History(cells, oldest_fresh, stepped, look_back_s)
+                own = levels.get(cells[1].decode(), waiting.Levels())
+                histories[key] = _History(cells, own, oldest_fresh, stepped, look_back_s)
             elif not history.is_complete:
                 history.add(cells)
             elif all(each.is_complete for each in histories.values()):
@@ -81,11 +98,19 @@ def recent_gpus(
 class _History:
     """Takes one GPU's rows, newest first, until it has its recent mean and its last work."""
 
-    def __init__(self, newest: Cells, fresh_from: float, stepped: float, most_s: float) -> None:
+    def __init__(
+        self,
+        newest: Cells,
+        levels: waiting.Levels,
+        fresh_from: float,
+        stepped: float,
+        most_s: float,
+    ) -> None:
         self._newest, self._stepped, self._most_s = newest, stepped, most_s
         self.uuid = newest[0].decode(errors="replace") or None
         self.index = int(newest[1]) if newest[1] else None
         self._readings = [_number(cell) for cell in newest[-4:]]
+        self._levels = levels._replace(limit_w=levels.limit_w or self._readings[1])
         self._end = self._reached = int(newest[2]) / 1000
         self._is_fresh = self._still_idle = self._end >= fresh_from and any(newest[5:7])
         self._busy_s = self._known_s = self._idle_s = 0.0
@@ -104,23 +129,25 @@ class _History:
             self._known_s += seconds
             self._busy_s += seconds * util / 100
         if self._still_idle:
-            spins = util is not None and util >= PINNED_PCT and self._spins(cells, end - seconds)
-            self._spinning |= spins and cells is self._newest
-            rests = spins if self._spinning else util is not None and util <= NOISE_PCT
+            state = self._state(cells, end - seconds)
+            self._spinning |= state == waiting.SPINNING and cells is self._newest
+            rests = state == (waiting.SPINNING if self._spinning else waiting.IDLE)
             self._still_idle = rests and self._reached - end <= _LONGEST_GAP_S
             self._idle_s += seconds * self._still_idle
             self._reached = end - seconds
         self.is_complete = not is_recent and (not self._still_idle or self._idle_s >= self._most_s)
 
-    def _spins(self, cells: Cells, start: float) -> bool:
-        """Require every sign of waiting at once, since the GPU's working level is not known."""
-        memory, clock, power, limit = map(_number, cells[7:11])
-        if memory is None or clock is None or not power or not limit or start < self._stepped:
-            return False
-        self._least_w, self._most_w = min(self._least_w, power), max(self._most_w, power)
-        is_flat = self._most_w - self._least_w <= FLAT * self._most_w
-        is_low = power <= MOST_POWER * limit and clock > IDLE_CLOCK_MHZ
-        return is_flat and is_low and memory <= MEMORY_AT_REST_PCT
+    def _state(self, cells: Cells, start: float) -> str:
+        def row(name: str) -> float:
+            return nan if (value := _number(cells[_PLACES[name]])) is None else value
+
+        state = waiting.classify(row, lambda: self._levels, waiting.NOISE_PCT)
+        if state != waiting.SPINNING:
+            return state
+        if (power := row("power_w")) > 0:
+            self._least_w, self._most_w = min(self._least_w, power), max(self._most_w, power)
+        is_flat = not self._most_w or waiting.is_flat(self._least_w, self._most_w)
+        return state if is_flat and start >= self._stepped else waiting.WORKING
 
     def with_figures(self, gpu: RecentGpu, cut_short: bool) -> RecentGpu:
         if not self._is_fresh or self._known_s <= 0:

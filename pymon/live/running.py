@@ -14,7 +14,7 @@ from pymon.errors import PymonError
 from pymon.job import Job
 from pymon.limits import is_shortage
 from pymon.live.pace import Pace, read_pace
-from pymon.live.recent import RecentGpu, overdue_after_s, recent_gpus
+from pymon.live.recent import RecentGpu, last_written, overdue_after_s, recent_gpus
 from pymon.live.standing import RunningJob, judge
 from pymon.recording import layout
 from pymon.recording.layout import Stream
@@ -22,6 +22,7 @@ from pymon.recording.tail import JournalEnds
 from pymon.slurm import queries
 from pymon.store.description import fields_of, node_of
 from pymon.store.directories import Contents, Directory, find_directories, owner_name, skip_reason
+from pymon.waiting import Levels
 
 _ASK_SLURM_EVERY_S = 60.0  # Every query loads the controller, which the whole cluster shares.
 _GIVEN_UP_S = 600.0  # A silent job is dropped after this, unless Slurm says that it still runs.
@@ -157,8 +158,13 @@ def _read(directory: Directory, contents: Contents, look_back_s: float) -> _Foun
                 pace = read_pace(JournalEnds(file, directory.path), time.time())
             if pace.remaining_s is not None or pace.stepped >= found.pace.stepped:
                 found.pace = pace
-    for node in sorted(samplers, key=layout.natural_order):
-        _read_node(found, contents, samplers[node], look_back_s)
+    in_order = [samplers[node] for node in sorted(samplers, key=layout.natural_order)]
+    _read_nodes(found, contents, in_order, found.pace.stepped, look_back_s)
+    # Often only one rank prints, and it speaks for the GPUs of every node.
+    if any(gpu.spinning for gpu in found.gpus):
+        written = max(_last_written(contents, stream, directory.path) for stream in in_order)
+        if written > found.pace.stepped:
+            _read_nodes(found, contents, in_order, written, look_back_s)
     return found
 
 
@@ -176,9 +182,32 @@ def _job(directory: Directory, parsed: layout.RecordingId, about: dict[str, Any]
     )
 
 
-def _read_node(found: _Found, contents: Contents, stream: Stream, look_back_s: float) -> None:
-    node = node_of(stream, contents.read_json(stream.node_file), {})
-    found.overdue_s = max(found.overdue_s, overdue_after_s(node.interval_s))
+def _read_nodes(
+    found: _Found, contents: Contents, streams: Sequence[Stream], stepped: float, look_back_s: float
+) -> None:
+    found.gpus = []
+    for stream in streams:
+        about = contents.read_json(stream.node_file)
+        node, levels = node_of(stream, about, {}), _levels(about.get("gpu_levels"))
+        found.overdue_s = max(found.overdue_s, overdue_after_s(node.interval_s))
+        with contents.open(stream.journal) as file:
+            journal = JournalEnds(file, found.directory.path)
+            found.gpus += recent_gpus(journal, node, levels, time.time(), stepped, look_back_s)
+
+
+def _last_written(contents: Contents, stream: Stream, name: str) -> float:
     with contents.open(stream.journal) as file:
-        journal = JournalEnds(file, found.directory.path)
-        found.gpus += recent_gpus(journal, node, time.time(), found.pace.stepped, look_back_s)
+        return last_written(JournalEnds(file, name))
+
+
+def _levels(by_index: object) -> dict[str, Levels]:
+    """Parse a node file's `gpu_levels`. The file is another user's, and may hold anything."""
+
+    def level(value: object) -> float | None:
+        return value if isinstance(value, int | float) and 0 <= value < 1e6 else None
+
+    return {
+        index: Levels(*(level(each.get(name)) for name in Levels._fields))
+        for index, each in (by_index.items() if isinstance(by_index, dict) else ())
+        if isinstance(each, dict)
+    }

@@ -21,6 +21,7 @@ from pymon.sampler.job_processes import find_job_processes
 from pymon.sampler.keeper_link import CrashMarker, Listener
 from pymon.sampler.source import SourceHungError, Sources, Tick
 from pymon.sampler.stacks import StackSource
+from pymon.sampler.states import StateSource
 from pymon.sampler.storage import Storage
 
 _POLL_EVERY_S = 2.5
@@ -74,16 +75,27 @@ class Recorder:
                 listener.wake,
             ),
         )
-        if gpus:
+        states = sources.add("the GPUs' states", StateSource)
+        if gpus and states:
             stacks = sources.add(
                 "stacks",
-                lambda: StackSource(launch, config, clock, processes, gpus, log, storage.append),
+                lambda: StackSource(
+                    launch, config, clock, processes, gpus, states, log, storage.append
+                ),
             )
-        if gpus and (rule := _idle_rule(launch, config)):
+        if gpus and states and (rule := _idle_rule(launch, config)):
             from pymon.sampler.guard import GuardSource, Sampler  # Other jobs save its memory.
 
             parts = Sampler(
-                clock, gpus, stacks, processes, self._inbox, storage, log, listener.ask_for_rows
+                clock,
+                gpus,
+                states,
+                stacks,
+                processes,
+                self._inbox,
+                storage,
+                log,
+                listener.ask_for_rows,
             )
             sources.add("the guard", lambda: GuardSource(rule, launch, config, parts))
         if gpus and (url := config.dcgm_exporter):

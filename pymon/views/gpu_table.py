@@ -8,8 +8,8 @@ import numpy as np
 from pymon.analysis import words
 from pymon.analysis.findings import CHECKS
 from pymon.analysis.model import GpuSummary, Span, Summary
-from pymon.analysis.phases import NOISE_PCT
 from pymon.arrays import known_max, known_mean, running_total
+from pymon.waiting import NOISE_PCT
 
 Group = list[GpuSummary]
 

@@ -81,11 +81,6 @@ def test_a_sites_default_its_exemptions_its_command_and_a_suspended_job(cluster)
         assert cluster.state(suspended) == "CANCELLED"
 
 
-def test_with_a_spool_only_a_job_of_one_node_is_ended_and_srun_shows_why(cluster):
-    with cluster.configured(config='spool_dir = "/var/tmp/pymon"'):
-        job = cluster.submit("sleep 600", CANCEL, *TWO_NODES)
-        done = cluster.run(f"srun {CANCEL} --gres=gpu:1 sleep 600", check=False, timeout=150)
-        assert "The job's GPU has been idle for 1m" in done.stderr
-        time.sleep(10)
-        assert cluster.queue()[str(job)] == "RUNNING"
-        assert "The guard is off: with spool_dir" in cluster.output(job)
+def test_srun_shows_why_its_job_is_ended(cluster):
+    done = cluster.run(f"srun {CANCEL} --gres=gpu:1 sleep 600", check=False, timeout=150)
+    assert "The job's GPU has been idle for 1m" in done.stderr

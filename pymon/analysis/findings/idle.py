@@ -5,9 +5,10 @@ from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, Result, check, long_run, most_at_once, utilisation
 from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.model import Option
-from pymon.analysis.phases import NOISE_PCT, Idle, Stage
+from pymon.analysis.phases import Idle, Stage
 from pymon.analysis.profile import Profile, holds_as_much
 from pymon.frames import ACTIVITIES
+from pymon.waiting import NOISE_PCT
 
 _SHORTEST_UNUSED_S = 10.0  # A GPU that was observed for less may just not have started.
 _LEAST_HELD_MIB = 100  # Less memory than this is the driver's own, and is not mentioned.

@@ -1,45 +1,16 @@
-"""Does what the guard has decided: words its warning, delivers it, and has the job ended."""
+"""Does what the guard has decided: delivers its warning, and has the job ended."""
 
 import os
 import subprocess
-from collections.abc import Sequence
 
 from pymon.config import Config, expand, user_name
 from pymon.recording import mounts
 from pymon.recording.journal import Row, escape
 from pymon.recording.launch import Launch
 from pymon.sampler import keeper_link
-from pymon.sampler.guard.questions import Answer
 from pymon.slurm import commands
 
 _COMMAND_TIMEOUT_S = 30
-_MOST_PLACES, _MOST_NAMED = 4, 3
-
-
-def describe_idleness(answers: Sequence[Answer], whose: str) -> str:
-    """Say for how long the GPUs have done nothing, and where the program is."""
-    count = sum(answer.gpus for answer in answers)
-    subject = f"All {count} of {whose} GPUs have" if count > 1 else f"{whose.capitalize()} GPU has"
-    state = "hung or idle" if any(answer.spinning for answer in answers) else "idle"
-    seconds = int(min(answer.idle_s for answer in answers))
-    length = f"{seconds // 60}m" if seconds >= 60 else f"{seconds}s"
-    return f"{subject} been {state} for {length}. {_describe_places(answers)}".rstrip()
-
-
-def _describe_places(answers: Sequence[Answer]) -> str:
-    """List the rarest places first, since the other ranks are likely to be waiting for those."""
-    names: dict[str, list[str]] = {}
-    for answer in answers:
-        for rank, pid, place in answer.places:
-            process = f"pid {pid}" if rank is None else f"rank {rank}"
-            names.setdefault(place, []).append(f"{process} on {answer.node}")
-    parts = []
-    for place, who in sorted(names.items(), key=lambda pair: len(pair[1]))[:_MOST_PLACES]:
-        more = f" and {len(who) - _MOST_NAMED} more" if len(who) > _MOST_NAMED else ""
-        parts.append(f"{place} ({', '.join(who[:_MOST_NAMED])}{more})")
-    if len(names) > _MOST_PLACES:
-        parts.append(f"{len(names) - _MOST_PLACES} other places")
-    return f"The program is at: {'; '.join(parts)}." if parts else ""
 
 
 class Actions:

@@ -1,12 +1,14 @@
-"""Lets the job's first node ask the others whether they are idle, through the recording's files.
+"""Lets the job's first node ask the others how they stand, through the recording's files.
 
 An answer repeats its question's random token, which proves it fresh without comparing two nodes'
-clocks. A node that is busy, dead, suspended or cut off from the files simply does not answer.
+clocks. A node that is dead, suspended or cut off from the files does not answer.
 """
 
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +19,34 @@ LATEST, STACKS, CONFIRM = "latest", "stacks", "confirm"
 _POLL_EVERY_S = 0.5
 
 
+class Reason(StrEnum):
+    """Why a job is not cancelled. `wording` has the sentences. In JSON, each is its value."""
+
+    WRITES = "writes"
+    LOGS = "logs"
+    WAITS_FOR_IO = "waits_for_io"
+    STOPPED = "stopped"
+    MOVES = "moves"
+    COMPUTES = "computes"
+    NO_STACKS = "no_stacks"
+    NO_COUNTERS = "no_counters"
+    UNCERTAIN = "uncertain"
+    UNOBSERVED = "unobserved"
+    UNWATCHED = "unwatched"
+    UNSAVED = "unsaved"
+    ELSEWHERE = "elsewhere"
+    SILENT = "silent"
+    HETEROGENEOUS = "heterogeneous"
+
+
 class Answer(NamedTuple):
-    """Says that all of the job's GPUs on one node are idle or hung."""
+    """Says how one node stands."""
 
     node: str
-    idle_s: float
-    gpus: int
+    idle_s: float  # Since any of its GPUs worked: 0 while one does
+    gpus: int  # Those that are seen to idle or spin
     spinning: bool
-    logs: bool  # The program has logged a metric or mark meanwhile.
+    reasons: Sequence[str] = ()  # Values of `Reason`, for the whole of the last limit
     places: Sequence[Sequence[Any]] = ()  # For each process: its rank, its pid and where it is
 
 
@@ -42,17 +64,18 @@ class Questions:
         access.make_subdirectory(self._question.parent)
         files.write_json(self._question, {"token": self._token, "kind": kind})
 
-    def collect(self, nodes: Sequence[str], deadline: float) -> list[Answer] | None:
-        """Wait for these nodes to answer the last question. Return None unless all do in time."""
-        answers: list[Answer] = []
-        for node in nodes:
-            path = layout.guard_answer(self._directory, node, self._attempt)
-            while (content := _read_fresh(path)).get("token") != self._token:
-                if time.monotonic() > deadline:
-                    return None
-                time.sleep(_POLL_EVERY_S)
-            answers.append(Answer(**{name: content[name] for name in Answer._fields}))
-        return answers if time.monotonic() <= deadline else None
+    def collect(self, nodes: Sequence[str], deadline: float, least_idle_s: float) -> list[Answer]:
+        """Gather the answers that come in time. One from a node that has worked is enough."""
+        answers: dict[str, Answer] = {}
+        while True:
+            for node in (node for node in nodes if node not in answers):
+                if (answer := self._read_answer(node)) and time.monotonic() <= deadline:
+                    answers[node] = answer
+                    if answer.idle_s < least_idle_s:
+                        return [answer]
+            if len(answers) == len(nodes) or time.monotonic() > deadline:
+                return [answers[node] for node in nodes if node in answers]
+            time.sleep(_POLL_EVERY_S)
 
     def take_new(self) -> str | None:
         """Return the kind of a question that has not been taken before, if there is one."""
@@ -65,6 +88,13 @@ class Questions:
     def answer(self, answer: Answer) -> None:
         path = layout.guard_answer(self._directory, answer.node, self._attempt)
         files.write_json(path, {"token": self._token, **answer._asdict()})
+
+    def _read_answer(self, node: str) -> Answer | None:
+        content = _read_fresh(layout.guard_answer(self._directory, node, self._attempt))
+        with suppress(KeyError):  # Another release's answer counts as none.
+            if content["token"] == self._token:
+                return Answer(*(content[name] for name in Answer._fields))
+        return None
 
 
 def _read_fresh(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from pymon import frames, procfs, py_spy
@@ -26,6 +26,7 @@ from pymon.sampler.stacks.attention import Attention
 from pymon.sampler.stacks.pacing import Pacing
 from pymon.sampler.stacks.programs import Program, Programs
 from pymon.sampler.stacks.reader import StackReader
+from pymon.sampler.states import StateSource
 
 _MIB = 1 << 20
 # py-spy takes 10 to 30 MiB. It is not started with less free than this share of the job's limit,
@@ -39,9 +40,8 @@ _LIST_PROCESSES_EVERY_S = 6.0
 _YOUNGEST_S = 0.2  # A Python that has only just started has no stack yet.
 # How often a worker is read after its program: if that waits for its workers, and otherwise
 _WORKER_CHANCE_IF_AWAITED, _WORKER_CHANCE = 0.6, 0.05
-# A process on a spinning GPU is read this often, to see whether it moves. Others get a second try.
-_READS_IF_SPINNING, _READS = 8, 2
-_BETWEEN_READS_S = 0.1
+_TRIES, _BETWEEN_TRIES_S = 2, 0.1  # At the stack of each rank, for the guard's warning
+_MOST_REQUESTS = 2  # One from each of the guard's threads
 
 
 class Sighting(NamedTuple):
@@ -50,16 +50,6 @@ class Sighting(NamedTuple):
     rank: int | None
     pid: int
     place: str
-    moves: bool  # It drives a spinning GPU, and was seen at more than one line.
-
-
-class _Request:
-    """Asks the thread for a sighting of every rank."""
-
-    def __init__(self, spinning: Set[int]) -> None:
-        self.spinning = spinning
-        self.sightings: list[Sighting] = []
-        self.done = threading.Event()
 
 
 class StackSource(Source):
@@ -70,11 +60,12 @@ class StackSource(Source):
         clock: Clock,
         processes: JobProcesses,
         gpus: NvmlSource,
+        states: StateSource,
         log: EventLog,
         append: Callable[[str], None],
     ) -> None:
         self._clock, self._processes, self._gpus, self._append = clock, processes, gpus, append
-        self._attention = Attention()
+        self._attention = Attention(states)
         self._watcher = _Watcher(launch, site, clock, processes, self._attention, log)
         self._started, self._listed_at = False, 0.0
 
@@ -82,8 +73,6 @@ class StackSource(Source):
         self._listed_at = tick.now
         if rows := tick.rows["gpu"]:
             was_needed = self._attention.is_needed
-            if tick.whole or tick.rows["processes"]:
-                self._attention.take_processes(tick.rows["processes"])
             self._attention.take_rows(tick.now, rows)
             self._alert(was_needed)
             if not self._started:  # Without a GPU, nothing waits for the program.
@@ -110,12 +99,24 @@ class StackSource(Source):
         self._attention.take_readings(now, self._gpus.utilisation_now())
         self._alert(was_needed)
 
-    def read_every_rank(self, spinning: Set[int], timeout_s: float) -> list[Sighting]:
-        """Record each rank's stack now, whatever the budgets. This is for the guard's thread."""
-        self._watcher.request = request = _Request(spinning)
-        self._watcher.changed.set()
-        request.done.wait(timeout_s if self._started else 0)
-        return request.sightings[:]
+    def read_every_rank(self, timeout_s: float) -> list[Sighting]:
+        """Record each rank's stack now, whatever the budgets. This is for the guard's threads."""
+        found: list[Sighting] = []
+        self._ask(lambda: found.extend(self._watcher.visit_all()), timeout_s)
+        return found[:]
+
+    def fingerprints(self, pids: Collection[int], timeout_s: float) -> dict[int, int | None]:
+        """Give each process a number that changes if its Python code runs. Nothing is recorded."""
+        found: dict[int, int | None] = {}
+        self._ask(lambda: found.update(self._watcher.fingerprints(pids)), timeout_s)
+        return dict(found)
+
+    def _ask(self, work: Callable[[], None], timeout_s: float) -> None:
+        """Have the thread that reads stacks do this next, unless it is stuck."""
+        if self._started and len(self._watcher.requests) < _MOST_REQUESTS:
+            self._watcher.requests.append((work, done := threading.Event()))
+            self._watcher.changed.set()
+            done.wait(timeout_s)
 
     def close(self) -> None:
         self._watcher.stop()
@@ -152,7 +153,7 @@ class _Watcher:
         self._processes, self._attention = processes, attention
         self.rows: deque[tuple[float, str, Row, list[int]]] = deque()  # With their times and GPUs
         self.changed = threading.Event()
-        self.request: _Request | None = None
+        self.requests: deque[tuple[Callable[[], None], threading.Event]] = deque()
         self._programs = Programs()
         self._reader: StackReader | None = None
         self._cgroup: JobCgroup | None = None
@@ -175,10 +176,11 @@ class _Watcher:
             now = self._clock.now()
             if self.changed.wait(pacing.next_at(now, self._attention.is_needed) - now):
                 self.changed.clear()
-                if (request := self.request) and not request.done.is_set():
-                    with isolation:
-                        self._visit_all(request)
-                    request.done.set()
+                while self.requests:
+                    work, done = self.requests.popleft()
+                    with pacing.not_counted(), isolation:
+                        work()
+                    done.set()
                 continue
             self._bytes = 0
             with isolation:
@@ -200,37 +202,38 @@ class _Watcher:
             self._listed = (stats, owners)
             self._programs.update(stats, owners)
 
-    def _visit_all(self, request: _Request) -> None:
+    def visit_all(self) -> list[Sighting]:
         self._list_programs()
         found = []
         for program in self._programs.main:
             if (row := program.threads_row(self._clock.now())) is None:
                 continue
             self._keep("threads", row)
-            readings = self._read_repeatedly(program, not request.spinning.isdisjoint(program.gpus))
-            if readings and readings[0].detail == frames.LAUNCHER:
+            reading = self._try_to_read(program)
+            if reading and reading.detail == frames.LAUNCHER:
                 continue
             place = f"{row['name']}, {row['state']}"
-            if readings:
-                inside = readings[0].inside
-                place = f"{readings[0].frame}{f', inside {inside}' if inside else ''}"
-            moves = len({(reading.frame, reading.inside) for reading in readings}) > 1
-            found.append(
-                (program, bool(readings), Sighting(program.rank, program.pid, place, moves))
-            )
+            if reading:
+                place = f"{reading.frame}{f', inside {reading.inside}' if reading.inside else ''}"
+            found.append((program, bool(reading), Sighting(program.rank, program.pid, place)))
         # Shells and helpers are named only if there is nothing better.
         telling = [seen for program, has_stack, seen in found if program.gpus or has_stack]
-        request.sightings = telling or [seen for *_, seen in found]
+        return telling or [seen for *_, seen in found]
 
-    def _read_repeatedly(self, program: Program, spins: bool) -> list[frames.Reading]:
-        readings: list[frames.Reading] = []
-        for _ in range(_READS_IF_SPINNING if spins else _READS):
-            if reading := self._read_stack(program, program):
-                readings.append(reading)
-            if (readings and not spins) or not (self._reader and self._reader.can_read(program)):
-                break
-            time.sleep(random.uniform(0, 2) * _BETWEEN_READS_S)
-        return readings
+    def fingerprints(self, pids: Collection[int]) -> dict[int, int | None]:
+        self._list_programs()
+        return {
+            program.pid: self._reader.fingerprint(program)
+            for program in self._programs.main
+            if program.pid in pids and self._reader and self._may_read(program)
+        }
+
+    def _try_to_read(self, program: Program) -> frames.Reading | None:
+        for _ in range(_TRIES):
+            if (reading := self._read_stack(program, program)) or not self._may_read(program):
+                return reading
+            time.sleep(_BETWEEN_TRIES_S)
+        return None
 
     def _visit(self) -> None:
         self._list_programs()
@@ -265,13 +268,18 @@ class _Watcher:
         program.turn += random.uniform(0.9, 1.1) / weight
         return program
 
-    def _read_stack(self, program: Program, served: Program) -> frames.Reading | None:
-        """Read a program's stack, or that of a worker of `served`."""
+    def _may_read(self, program: Program) -> bool:
         age_s = self._clock.start_since_boot_s + self._clock.now() - program.stat.start_s
         if not self._reader or not self._reader.can_read(program) or age_s < _YOUNGEST_S:
+            return False
+        return not self._stopping and self._has_ram()
+
+    def _read_stack(self, program: Program, served: Program) -> frames.Reading | None:
+        """Read a program's stack, or that of a worker of `served`."""
+        if not self._reader or not self._may_read(program):
             return None
         began = self._clock.now()
-        if self._stopping or not self._has_ram() or (found := self._reader.read(program)) is None:
+        if (found := self._reader.read(program)) is None:
             return None
         reading, row, new_frames = found
         if program is not served:

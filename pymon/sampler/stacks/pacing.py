@@ -3,6 +3,8 @@
 import os
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pymon.interval import DEFAULT_MS
 
@@ -49,6 +51,15 @@ class Pacing:
         self._cpu_share += weight * (_CPU_SHARE - rest_s / seconds - self._cpu_share)
         self._cpu_s = min(self._cpu_s + seconds * self._cpu_rate, _MOST_SAVED_CPU_S) - own_s
         self._bytes = min(self._bytes + seconds * _BYTES_PER_S, _MOST_SAVED_BYTES) - bytes_written
+
+    @contextmanager
+    def not_counted(self) -> Iterator[None]:
+        """Keep the CPU time of the guard's reads out of the budget."""
+        before_s = stacks_cpu_s()
+        yield
+        spent_s = stacks_cpu_s() - before_s
+        self._own_cpu_s += spent_s
+        self._all_cpu_s += spent_s
 
     def next_at(self, now: float, idle: bool) -> float:
         """Choose a random time, so that samples never fall in step with the program's loop."""

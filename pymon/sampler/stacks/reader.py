@@ -5,7 +5,7 @@ import re
 import stat
 import time
 
-from pymon import frames, py_spy
+from pymon import frames, procfs, py_spy
 from pymon.frames import Frame, Reading
 from pymon.recording.journal import EventLog, Row, escape
 from pymon.sampler.stacks.programs import Program, thread_state
@@ -37,15 +37,7 @@ class StackReader:
 
     def read(self, program: Program) -> tuple[Reading, Row, list[Row]] | None:
         """Return what the process is doing, its row of `stacks`, and the new rows of `frames`."""
-        try:
-            threads = self.spy.dump(program.pid)
-        except py_spy.ReadError as error:
-            if thread_state(program.pid):  # Otherwise it has just exited.
-                self._failed(program, error)
-            return None
-        program.failures = self._denials = self._hangs = self._failures = 0
-        self._has_worked = True
-        if (thread := _telling_thread(threads)) is None:
+        if (thread := _telling_thread(self._dump(program))) is None:
             return None
         state = thread_state(program.pid, thread.id if thread.name is not None else None)
         if not (stack := _trimmed(thread.stack)) or _is_torn(program, stack):
@@ -60,6 +52,30 @@ class StackReader:
             "frame_id": self._store(stack, new_frames),
         }
         return reading, row, new_frames
+
+    def fingerprint(self, program: Program) -> int | None:
+        """Hash every thread's stack, and how often the program's own threads have woken.
+
+        A loop can spend nearly all of its time on one line, so equal stacks alone prove little.
+        """
+        threads = self._dump(program)
+        if not threads or not threads[0].stack:
+            return None
+        own = [program.pid, *(thread.id for thread in threads[1:] if _runs_own_code(thread))]
+        statuses = (procfs.read(f"/proc/{program.pid}/task/{each}/status") for each in own)
+        wakings = [procfs.number_after(text, b"voluntary_ctxt_switches:") for text in statuses]
+        return hash((*wakings, *(tuple(thread.stack) for thread in threads)))
+
+    def _dump(self, program: Program) -> list[py_spy.Thread]:
+        try:
+            threads = self.spy.dump(program.pid)
+        except py_spy.ReadError as error:
+            if thread_state(program.pid):  # Otherwise it has just exited.
+                self._failed(program, error)
+            return []
+        program.failures = self._denials = self._hangs = self._failures = 0
+        self._has_worked = True
+        return threads
 
     def _failed(self, program: Program, error: py_spy.ReadError) -> None:
         program.failures += 1
@@ -135,12 +151,11 @@ def _telling_thread(threads: list[py_spy.Thread]) -> py_spy.Thread | None:
     joins = main.stack[-1].file.endswith("/threading.py")
     if not joins or reading.activity not in ("waiting", "exiting", "running_model"):
         return main
-    own = [
-        thread
-        for thread in others
-        if any(frames.library_path(frame.file) is None for frame in thread.stack)
-    ]
-    return max(own, key=lambda thread: thread.is_active, default=main)
+    return max(filter(_runs_own_code, others), key=lambda thread: thread.is_active, default=main)
+
+
+def _runs_own_code(thread: py_spy.Thread) -> bool:
+    return any(frames.library_path(frame.file) is None for frame in thread.stack)
 
 
 def _is_torn(program: Program, stack: list[Frame]) -> bool:

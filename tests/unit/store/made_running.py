@@ -31,7 +31,7 @@ class Running(Made):
         self.now = round(time.time() * 1000)
         super().__init__(root, raw_id, start=self.now - 1000 * age_s, **job)
 
-    def node(self, *gpus, name="c1", interval_s=5, **about):
+    def node(self, *gpus, name="c1", interval_s=5, writes=None, **about):
         """Each GPU is a list of (seconds, readings), of which the last ends now."""
         rows = {}
         for index, phases in enumerate(gpus):
@@ -40,9 +40,10 @@ class Running(Made):
                 if readings is not UNOBSERVED:
                     row = {"gpu_index": index, "gpu_uuid": uuid(index), **_ALWAYS, **readings}
                     rows.setdefault(self.now - 5000 * ago, []).append(row)
+        host = {"spinning_writes": writes}
         text = "".join(
             journal.lines("gpu", when, rows[when])
-            + journal.lines("host", when, [{"duration_s": 5.0, "cpu_time_s": 20.0}])
+            + journal.lines("host", when, [{"duration_s": 5.0, "cpu_time_s": 20.0, **host}])
             + journal.lines("processes", when, [row | {"name": "python"} for row in rows[when]])
             for when in sorted(rows)
         )

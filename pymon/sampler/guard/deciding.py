@@ -1,0 +1,191 @@
+"""Decides when to warn and when to cancel. The job's first node asks the others, and alone acts."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from pymon.config import Config
+from pymon.interval import IdleRule
+from pymon.recording.journal import Row
+from pymon.recording.launch import Launch
+from pymon.sampler.guard import wording
+from pymon.sampler.guard.actions import Actions
+from pymon.sampler.guard.questions import CONFIRM, LATEST, STACKS, Answer, Questions, Reason
+from pymon.slurm.commands import NoAnswerError
+
+_SHORTEST_PAUSE_S = 0.5
+# Each look for a question loads a shared file system, so a node that works looks seldom.
+_POLL_EVERY_S, _IDLE_POLL_EVERY_S = 10.0, 2.0
+_CHECKS_PER_LIMIT, _LONGEST_CHECK_PAUSE_S = 4, 60.0  # Of a job that has had its warning
+_ANSWER_WITHIN_S = {LATEST: 10.0, STACKS: 60.0, CONFIRM: 25.0}  # Once a node has seen the question
+_WARNING_ARRIVES_S = 2.0  # Slurm passes a message on only while the job runs.
+_OLDEST_EVIDENCE_S = 30.0  # At the moment of cancelling
+# Idle GPUs need no more proof. These count only while a GPU somewhere in the job looks busy.
+_IF_SPINNING = (Reason.MOVES, Reason.COMPUTES, Reason.NO_STACKS, Reason.NO_COUNTERS)
+
+
+class Evidence(Protocol):
+    """This node's sampler. Either call may raise OSError, if it cannot be reached."""
+
+    def examine(self, kind: str) -> Answer: ...
+
+    def record(self, kind: str, message: str, seconds: float | None) -> bool: ...
+
+
+def guard_job(
+    rule: IdleRule, launch: Launch, site: Config, job: Row, directory: Path, evidence: Evidence
+) -> None:
+    """Play this node's part for as long as the process lives. This blocks as file systems do."""
+    if launch.idle is None and job["partition"] in site.idle_exempt_partitions:
+        return
+    questions = Questions(directory, launch.attempt)
+    leads = job["nodes"][0] == launch.node
+    leader = Leader(rule, launch, job, questions, evidence, Actions(launch, site, job))
+    while True:
+        pause_s = _poll_s(rule)
+        with suppress(OSError):  # The journal's own writer reports a file system's trouble.
+            if leads:
+                pause_s = leader.check()
+            else:
+                if kind := questions.take_new():
+                    questions.answer(evidence.examine(kind))  # A node that works says so too.
+                if evidence.examine(LATEST).idle_s >= rule.seconds:
+                    pause_s = min(pause_s, _IDLE_POLL_EVERY_S)
+        time.sleep(max(pause_s, _SHORTEST_PAUSE_S))
+
+
+def _poll_s(rule: IdleRule) -> float:
+    return min(_POLL_EVERY_S, rule.seconds / _CHECKS_PER_LIMIT)
+
+
+class Survey(NamedTuple):
+    """The answers to one question."""
+
+    answers: Sequence[Answer]
+    idle_s: float  # Of the node that worked last. It is 0 if no GPU is seen at all.
+    reasons: dict[str, list[str]]  # Why the job must be spared, with the nodes that say so
+
+
+class Leader:
+    def __init__(
+        self,
+        rule: IdleRule,
+        launch: Launch,
+        job: Row,
+        questions: Questions,
+        evidence: Evidence,
+        actions: Actions,
+    ) -> None:
+        self._rule, self._launch, self._job = rule, launch, job
+        self._questions, self._evidence, self._actions = questions, evidence, actions
+        self._is_run = launch.launcher == "run"
+        self._noun = "command" if self._is_run else "job"
+        self._has_warned = False  # In this idle spell
+
+    def check(self) -> float:
+        """Warn or cancel if that is due, and return how long to wait."""
+        limit_s = self._rule.seconds
+        pause_s = min(limit_s / _CHECKS_PER_LIMIT, _LONGEST_CHECK_PAUSE_S)
+        others = self._job["nodes"][1:]
+        for kind in (LATEST, STACKS):
+            survey = self._survey(kind, others)
+            others = [answer.node for answer in survey.answers[1:]]  # Wait for silence only once.
+            if survey.idle_s < limit_s:
+                self._has_warned = False
+                return limit_s - survey.idle_s
+            cancels = self._rule.cancel and not survey.reasons
+            if self._has_warned and not cancels:
+                return pause_s
+        self._has_warned = True
+        self._warn(survey, cancels)
+        if not cancels:
+            return pause_s
+        time.sleep(_WARNING_ARRIVES_S)
+        if obstacle := self._cancel(survey):
+            self._actions.tell_user(f"The {self._noun} was not cancelled, because {obstacle}.")
+        return limit_s
+
+    def _warn(self, survey: Survey, cancels: bool) -> None:
+        seen = self._describe(survey)
+        if self._rule.cancel and not cancels:
+            seen += f" The {self._noun} was not cancelled, because {self._why(survey)}."
+        self._evidence.record("idle_warning", seen, survey.idle_s)
+        warning = f"{seen} {self._consequence(cancels)}".rstrip()
+        self._actions.tell_user(warning)
+        self._actions.run_sites_command(warning, survey.idle_s, cancels)
+
+    def _cancel(self, warned_of: Survey) -> str | None:
+        """Have the job ended if new readings still prove it dead. Otherwise say why not."""
+        asked_at = time.monotonic()
+        survey = self._survey(CONFIRM, self._job["nodes"][1:])
+        if survey.idle_s < self._rule.seconds:
+            self._has_warned = False
+            return "a GPU is no longer seen to idle"
+        if survey.reasons:
+            return self._why(survey)
+        is_saved = self._evidence.record("idle_cancel", self._describe(warned_of), survey.idle_s)
+        holds = self._evidence.examine(LATEST).idle_s >= self._rule.seconds
+        obstacle = "the evidence was not saved in time, or no longer holds"
+        if is_saved and holds and time.monotonic() - asked_at <= _OLDEST_EVIDENCE_S:
+            try:
+                self._actions.end_job()
+            except NoAnswerError as error:
+                obstacle = f"scancel failed: {error}"
+            else:
+                return None
+        message = f"The {self._noun} was not cancelled, because {obstacle}."
+        self._evidence.record("idle_cancel_failed", message, survey.idle_s)
+        return obstacle
+
+    def _survey(self, kind: str, others: Sequence[str]) -> Survey:
+        """Ask these nodes too, unless this one's GPUs have worked within the limit."""
+        limit_s = self._rule.seconds
+        answers = [self._evidence.examine(LATEST)]
+        if answers[0].idle_s < limit_s:
+            return Survey(answers, answers[0].idle_s, {})
+        deadline = time.monotonic() + _poll_s(self._rule) + _ANSWER_WITHIN_S[kind]
+        asked: Sequence[str] = ()
+        with suppress(OSError):  # Nodes that cannot be asked do not answer.
+            if others:
+                self._questions.ask(kind)
+                asked = others
+        answers = [self._evidence.examine(kind)]
+        with suppress(OSError):
+            answers += self._questions.collect(asked, deadline, limit_s)
+        gpus = sum(answer.gpus for answer in answers)
+        idle_s = min(answer.idle_s for answer in answers) if gpus else 0.0
+        return Survey(answers, idle_s, self._reasons(answers))
+
+    def _reasons(self, answers: Sequence[Answer]) -> dict[str, list[str]]:
+        spins = any(answer.spinning for answer in answers)
+        reasons: dict[str, list[str]] = {}
+        for answer in answers:
+            for reason in answer.reasons:
+                if spins or reason not in _IF_SPINNING:
+                    reasons.setdefault(reason, []).append(answer.node)
+        heard = {answer.node for answer in answers}
+        if silent := [node for node in self._job["nodes"] if node not in heard]:
+            reasons[Reason.SILENT] = silent
+        elif sum(answer.gpus for answer in answers) < (self._job.get("gpus") or 0):
+            reasons.setdefault(Reason.UNOBSERVED, [])
+        if self._job.get("het_job_id"):
+            reasons[Reason.HETEROGENEOUS] = []
+        return reasons
+
+    def _describe(self, survey: Survey) -> str:
+        sees_all = survey.reasons.keys().isdisjoint((Reason.SILENT, Reason.UNOBSERVED))
+        return wording.describe_idleness(survey.answers, f"the {self._noun}'s", sees_all)
+
+    def _why(self, survey: Survey) -> str:
+        return wording.describe_reasons(survey.reasons, len(self._job["nodes"]) > 1)
+
+    def _consequence(self, cancels: bool) -> str:
+        if not cancels:
+            return "" if self._is_run else f"To end the job: scancel {self._actions.job_id}"
+        if self._is_run:
+            return f"pymon is ending it, as --idle {self._launch.idle} asks."
+        if self._launch.idle:
+            return f"pymon is ending the job, as --gpu-monitor-idle={self._launch.idle} asks."
+        return "pymon is ending the job, by this site's default. See --gpu-monitor-idle."

@@ -1,0 +1,74 @@
+"""All that the guard's deciding half may ask of a node's sampler."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pymon.recording.journal import EventLog, escape, lines
+from pymon.sampler.clock import Clock
+from pymon.sampler.gpu import NvmlSource
+from pymon.sampler.guard.questions import CONFIRM, LATEST, STACKS, Answer, Reason
+from pymon.sampler.guard.signs import Signs
+from pymon.sampler.guard.spells import Spells
+from pymon.sampler.inbox import Inbox
+from pymon.sampler.job_processes import JobProcesses
+from pymon.sampler.stacks import StackSource
+from pymon.sampler.states import StateSource
+from pymon.sampler.storage import Storage
+
+_ROWS_TIMEOUT_S = _SYNC_TIMEOUT_S = 10.0
+_STACKS_TIMEOUT_S = 30.0
+_STACKS_WRITTEN_AFTER_S = 0.3  # A tick writes the stacks that were read at least this long before.
+
+
+class Sampler(NamedTuple):
+    """The parts of the sampler that the guard works with."""
+
+    clock: Clock
+    gpus: NvmlSource
+    states: StateSource
+    stacks: StackSource | None
+    processes: JobProcesses
+    inbox: Inbox
+    storage: Storage
+    log: EventLog
+    ask_for_rows: Callable[[], None]
+
+
+class Examiner:
+    """Any thread but the main one may call it. Arguments and results can be sent as JSON."""
+
+    def __init__(self, node: str, sampler: Sampler, spells: Spells, signs: Signs) -> None:
+        self._node, self._sampler, self._spells, self._signs = node, sampler, spells, signs
+
+    def examine(self, kind: str) -> Answer:
+        """Say how this node stands. LATEST returns at once, and the others can take a minute."""
+        sampler, places = self._sampler, []
+        if kind == STACKS and sampler.stacks:
+            places = [list(each) for each in sampler.stacks.read_every_rank(_STACKS_TIMEOUT_S)]
+        is_saved = kind == LATEST or (self._take_rows() and sampler.storage.sync(_SYNC_TIMEOUT_S))
+        if kind == CONFIRM:
+            self._signs.look()
+        reasons = self._signs.reasons() + ([] if is_saved else [Reason.UNSAVED])
+        quiet = self._spells.quiet
+        idle_s = max(quiet.at - max(quiet.since, self._signs.watched_from), 0.0)
+        return Answer(self._node, idle_s, quiet.gpus, bool(quiet.spinning), reasons, places)
+
+    def record(self, kind: str, message: str, seconds: float | None) -> bool:
+        """Write an event at once, and return whether it is on disk."""
+        code = None if seconds is None else int(seconds)
+        event = {"kind": kind, "code": code, "message": escape(message)}
+        storage, clock = self._sampler.storage, self._sampler.clock
+        storage.append(lines("events", clock.unix_ms(clock.now()), [event]))
+        return storage.sync(_SYNC_TIMEOUT_S)
+
+    def _take_rows(self) -> bool:
+        """Have the main thread read the GPUs now, however long the interval is."""
+        now = self._sampler.clock.now
+        began = now()
+        while self._spells.quiet.at < began + _STACKS_WRITTEN_AFTER_S:
+            if now() > began + _ROWS_TIMEOUT_S:
+                return False
+            self._sampler.ask_for_rows()
+            time.sleep(_STACKS_WRITTEN_AFTER_S)
+        return True
