@@ -43,7 +43,7 @@ class _Process(NamedTuple):
     cpu_ticks: int = 0
     written: int | None = 0  # None if the kernel does not tell
     dirtied: int = 0  # Bytes of files' pages, also through a memory map
-    waits_for_io: bool = False
+    state: str | None = None  # Of its main thread
 
 
 class _Look(NamedTuple):
@@ -162,8 +162,11 @@ class Signs:
                     yield Reason.UNWATCHED
             elif process.written != before.written:
                 yield Reason.WRITES
-            if process.waits_for_io and before.waits_for_io:
+            if process.state == before.state == "io":
                 yield Reason.WAITS_FOR_IO
+            # On a crowded node, a process that computes may get little CPU time.
+            if process.state == before.state == "running" and pid not in spinning:
+                yield Reason.COMPUTES
         self._dirtying_looks = self._dirtying_looks + 1 if dirtied else 0
         if dirtied > _MAPPED_DATA_BYTES or self._dirtying_looks >= _MAPPED_DATA_LOOKS:
             yield Reason.WRITES
@@ -183,7 +186,7 @@ def _read_processes(pids: Collection[int]) -> dict[int, _Process]:
                 cpu_ticks=stat.cpu + stat.children_cpu,
                 written=procfs.number_after(text, b"wchar:"),
                 dirtied=procfs.number_after(text, b"write_bytes:") or 0,
-                waits_for_io=thread_state(pid) == "io",
+                state=thread_state(pid),
             )
     return found
 

@@ -235,10 +235,10 @@ def without_stacks_a_spinning_job_is_only_warned(job, stacks):
 def a_rank_that_computes_spares_the_ranks_that_wait_for_it(job):
     second = job.second_node()
     job.first.train()
-    pid = second.launch("gpu-load --util 0 --cpu-threads 1")
+    pid = second.launch("nice sh -c 'while :; do :; done'")
     job.first.guard()
     second.guard()
-    assert "(c2)" in job.spared()
+    assert "computed on the CPU (c2)" in job.spared()
     os.kill(pid, signal.SIGKILL)
     assert job.cancelled()
 
