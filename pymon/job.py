@@ -110,6 +110,7 @@ class Node:
     driver_version: str | None = None
     cpus: int | None = None
     ram_limit_mib: int | None = None
+    monitor_ram_mib: int | None = None  # pymon's own, where it counts against the job's limit
     host_source: str | None = None
     gpus_allocated: int | None = None
     attribution: str | None = None

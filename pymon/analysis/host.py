@@ -31,6 +31,7 @@ class NodeHistory:
     cores: Trace | None
     reads: Trace | None
     ram_is_complete: bool  # A sum over processes misses CUDA managed memory.
+    monitor_ram_mib: float | None  # What `pymon run` itself took of the job's RAM
 
 
 def node_history(job: Job | None, node: NodeAllocation, series: Series) -> NodeHistory:
@@ -67,6 +68,7 @@ def node_history(job: Job | None, node: NodeAllocation, series: Series) -> NodeH
         cores=Trace.of(series, cores),
         reads=Trace.of(series, series["read_mib_s"]),
         ram_is_complete=all(sampler.host_source != "processes" for sampler in node.samplers),
+        monitor_ram_mib=known_max(sampler.monitor_ram_mib for sampler in node.samplers),
     )
 
 

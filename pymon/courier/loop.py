@@ -9,12 +9,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from pymon.config import Config, load_config
 from pymon.courier import stranded
 from pymon.courier.delivery import Delivery
 from pymon.courier.job_description import ask_slurm, is_first_node
 from pymon.courier.link import Link
+from pymon.interval import IdleRule
 from pymon.recording import access, files, journal, layout, spool
 from pymon.recording.launch import Launch, Notice
 from pymon.slurm import environment
@@ -43,6 +45,8 @@ class Courier:
             self._delivery.write_address()
             _start(self._watch_for_end)
             _start(self._describe_job)
+            if rule := self._job.idle_rule(self._site):
+                _start(lambda: self._guard(rule))
             earlier_jobs = _start(lambda: stranded.deliver_once(self._site, self._may_take))
             end_ms = self._deliver_until_the_end()
             self._asked_slurm.wait()
@@ -53,6 +57,20 @@ class Courier:
         self._link.release()
         earlier_jobs.join()
         stranded.deliver_all(self._site, self._may_take, self._spool.parents[1])
+
+    def _guard(self, rule: IdleRule) -> None:
+        from pymon.courier.guard import guard_job  # Other jobs save its memory.
+
+        try:
+            guard_job(rule, self._link, self._site, self._spool, self._usable_directory)
+        except Exception as error:  # The rows must still be delivered.
+            self._link.warn(f"the guard failed: {error!r}")
+
+    def _usable_directory(self) -> Path:
+        """Keep the guard off a destination that is known not to answer."""
+        if self._told_of_stall or not self._delivery.directory:
+            raise OSError("the recording's directory cannot be reached")
+        return self._delivery.directory
 
     def _may_take(self, other: Launch) -> bool:
         """From inside a job, risk no file system but this run's own, and no report's memory."""

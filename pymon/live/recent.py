@@ -7,10 +7,10 @@ from math import isfinite, nan
 from pymon import waiting
 from pymon.job import Node
 from pymon.recording.tail import Cells, JournalEnds
+from pymon.store.undelivered import overdue_after_s
 
 RECENT_S = 120.0
 # A journal is flushed about every 15 s, and until then other hosts may not see its rows.
-_FLUSH_LAG_S = 20.0
 _MOST_BYTES = 512 << 10  # About a quarter of an hour of eight GPUs, at the usual interval
 _LONGEST_GAP_S = 1.0  # Between two rows. More is unobserved time, which is not idle time.
 _COLUMNS = (
@@ -38,11 +38,6 @@ class RecentGpu:
     idle_s: float | None = None  # Since its last work. Time spent spinning counts.
     idle_longer: bool | None = None  # It was already idle in the oldest row that was read.
     spinning: bool | None = None  # It reads 100%, with the signs of a kernel that only waits.
-
-
-def overdue_after_s(interval_s: float | None) -> float:
-    """Say how old a running node's newest row can be, while nothing is wrong."""
-    return 2 * (interval_s or 0.0) + _FLUSH_LAG_S
 
 
 def last_written(journal: JournalEnds) -> float:

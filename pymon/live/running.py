@@ -14,7 +14,7 @@ from pymon.errors import PymonError
 from pymon.job import Job
 from pymon.limits import is_shortage
 from pymon.live.pace import Pace, read_pace
-from pymon.live.recent import RecentGpu, last_written, overdue_after_s, recent_gpus
+from pymon.live.recent import RecentGpu, last_written, recent_gpus
 from pymon.live.standing import RunningJob, judge
 from pymon.recording import layout
 from pymon.recording.layout import Stream
@@ -22,6 +22,7 @@ from pymon.recording.tail import JournalEnds
 from pymon.slurm import queries
 from pymon.store.description import fields_of, node_of
 from pymon.store.directories import Contents, Directory, find_directories, owner_name, skip_reason
+from pymon.store.undelivered import overdue_after_s
 from pymon.waiting import Levels
 
 _ASK_SLURM_EVERY_S = 60.0  # Every query loads the controller, which the whole cluster shares.

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from pymon.config import host_name
-from pymon.interval import DEFAULT_MS
+from pymon.config import Config, host_name
+from pymon.interval import DEFAULT_MS, IdleRule, parse_idle_rule
 from pymon.number_text import whole_number
 from pymon.recording.layout import NO_CLUSTER
 
@@ -64,6 +64,11 @@ class Launch(NamedTuple):
     @property
     def began_ms(self) -> int:
         return self.began_s * 1000
+
+    def idle_rule(self, site: Config) -> IdleRule | None:
+        """Return the job's own rule, or else the site's. Whoever took it has checked its length."""
+        default = "off" if self.launcher == "run" else site.idle
+        return parse_idle_rule(self.idle or default, shortest_ms=1)
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> "Launch":

@@ -38,7 +38,9 @@ class HostSource(Source):
         self._ram_moved_at, self._ram_then = -math.inf, 0
         self._is_behind = False
         # `pymon run` records one command, and the job's cgroup may hold others.
-        self._cgroup = cgroup = None if launch.root_pid else job_cgroup
+        self._job_cgroup, cgroup = job_cgroup, None if launch.root_pid else job_cgroup
+        # Only under `pymon run` does pymon's own RAM count against the job's limit.
+        self._weigh_monitor_at = 0.0 if launch.root_pid and job_cgroup else math.inf
         self._cpu_cgroup = cgroup if cgroup and cgroup.cpu_s() is not None else None
         self._ram: CgroupRam | ProcessRam
         if cgroup and cgroup.memory_used() is not None:
@@ -46,15 +48,15 @@ class HostSource(Source):
         else:
             self._ram = ProcessRam(processes, job_cgroup)
         self._sums_processes = not self._cpu_cgroup or isinstance(self._ram, ProcessRam)
-        limit = cgroup.memory_limit() if cgroup else None
+        limit = launch.ram_limit or (cgroup.memory_limit() if cgroup else None)
         source = f"cgroup_v{cgroup.version}" if cgroup and not self._sums_processes else "processes"
         self._description: Row = {
             "cpus": len(os.sched_getaffinity(0)) if launch.root_pid else _cpus_on_node(launch),
             "ram_limit_mib": limit // _MIB if limit else None,
             "host_source": source,
         }
-        if cgroup:
-            cgroup.new_oom_kills()  # Earlier kills are not this sampler's to report.
+        if job_cgroup:
+            job_cgroup.new_oom_kills()  # Earlier kills are not this sampler's to report.
         # The first row also covers what the job did while Python was loading.
         cpu_s, head_start_s = self._totals().cpu_s, processes.cpu_ticks / procfs.TICKS_PER_S
         self._base, self._row_start = _Totals(cpu_s - head_start_s if cpu_s else 0.0), 0.0
@@ -94,6 +96,7 @@ class HostSource(Source):
             return
         self._report_oom_kills()
         self._update_ram(tick.now)
+        self._weigh_monitor(tick.now)
         totals, base, duration_s = self._totals(), self._base, tick.now - self._row_start
         row: Row = {
             "duration_s": round(duration_s, 3),
@@ -132,8 +135,15 @@ class HostSource(Source):
             cpu_s = processes.cpu_ticks / procfs.TICKS_PER_S if processes.any_seen else None
         return _Totals(cpu_s, processes.bytes_read, processes.bytes_written, sampler_cpu_s)
 
+    def _weigh_monitor(self, now: float) -> None:
+        """Note the RAM of pymon's own processes, ever more seldom."""
+        if now >= self._weigh_monitor_at:
+            self._weigh_monitor_at = 2 * now
+            held = sum(map(_proportional_share, self._processes.pymons_own))
+            self._description["monitor_ram_mib"] = round(held / _MIB) or None
+
     def _report_oom_kills(self) -> None:
-        if self._cgroup and (kills := self._cgroup.new_oom_kills()):
+        if self._job_cgroup and (kills := self._job_cgroup.new_oom_kills()):
             message = f"The kernel killed {kills} of the job's processes for lack of RAM"
             self._log.add("oom_kill", message, kills)
 
@@ -258,13 +268,18 @@ class ProcessRam:
             return
         cpu_before = time.thread_time()
         for pid, footprint in self._footprints.items():
-            if rollup := procfs.read(f"/proc/{pid}/smaps_rollup"):
-                share = _kib(rollup, b"Pss_Anon:") + _kib(rollup, b"Pss_Shmem:")
-                # Kernels before 5.3 give only the share of everything, mapped files too.
-                share = share or _kib(rollup, b"Pss:")
+            if share := _proportional_share(pid):
                 footprint.counted_elsewhere = max(footprint.resident - share, 0)
         self._resident_at_walk, self._walked_at = resident, now
         self._may_walk_at = now + (time.thread_time() - cpu_before) * _PAUSE_PER_SECOND_OF_WALKING
+
+
+def _proportional_share(pid: int) -> int:
+    """Measure a process's RAM, with shared pages split among their users. It is 0 if unknown."""
+    rollup = procfs.read(f"/proc/{pid}/smaps_rollup")
+    share = _kib(rollup, b"Pss_Anon:") + _kib(rollup, b"Pss_Shmem:")
+    # Kernels before 5.3 give only the share of everything, mapped files too.
+    return share or _kib(rollup, b"Pss:")
 
 
 def _kib(text: bytes, label: bytes) -> int:

@@ -71,6 +71,11 @@ class JobProcesses:
     def are_few(self) -> bool:
         return len(self._known) <= _FEW_PROCESSES
 
+    @property
+    def pymons_own(self) -> list[int]:
+        known = self._known.items()
+        return [pid for pid, each in known if each.role == MONITOR or pid == self._root_pid]
+
     def update(self) -> None:
         cpu_before = time.thread_time()
         self._account(self._snapshot())

@@ -6,8 +6,7 @@ import time
 
 import pymon
 from pymon.cgroups import find_job_cgroup
-from pymon.config import Config, load_config
-from pymon.interval import IdleRule, parse_idle_rule
+from pymon.config import load_config
 from pymon.recording import journal
 from pymon.recording.journal import EventLog, Row
 from pymon.recording.launch import Launch
@@ -35,12 +34,6 @@ _BETWEEN_PARTIAL_ROWS_S = 0.02
 # The keeper kills the sampler 1.2 s after asking it to stop. Both of these fit within that.
 _STOP_TIMEOUT_S = 0.95
 _LAST_WAIT_FOR_SOURCES_S = 0.4
-
-
-def _idle_rule(launch: Launch, site: Config) -> IdleRule | None:
-    """Return the job's own rule, or else the site's. Whoever took it has checked its length."""
-    default = "off" if launch.launcher == "run" else site.idle
-    return parse_idle_rule(launch.idle or default, shortest_ms=1)
 
 
 class Recorder:
@@ -82,7 +75,7 @@ class Recorder:
                     launch, config, clock, processes, gpus, states, log, storage.append
                 ),
             )
-        if gpus and states and (rule := _idle_rule(launch, config)):
+        if gpus and states and (rule := launch.idle_rule(config)):
             from pymon.sampler.guard import GuardSource, Sampler  # Other jobs save its memory.
 
             parts = Sampler(
@@ -96,7 +89,7 @@ class Recorder:
                 log,
                 listener.ask_for_rows,
             )
-            sources.add("the guard", lambda: GuardSource(rule, launch, config, parts))
+            sources.add("the guard", lambda: GuardSource(rule, launch, parts))
         if gpus and (url := config.dcgm_exporter):
             from pymon.sampler.exporter import ExporterSource  # Other sites save its memory.
 

@@ -22,6 +22,7 @@ class CourierLink:
         """`warn` gets the courier's troubles, and `tell` the guard's messages."""
         self._launch, self._warn, self._tell = launch, warn, tell
         self.heard: set[str] = set()  # The kinds of notice so far
+        self.cancel_asked = False
         self._starts, self._has_ended = 0, False
         self._requests: int | None = None
         self._notices: int | None = None
@@ -37,6 +38,8 @@ class CourierLink:
                 self._warn(line[1:])
             elif kind == Notice.GUARD:
                 self._tell(line[1:])
+            elif kind == Notice.CANCEL:
+                self.cancel_asked = True
         if not received:
             os.close(self._notices)
             self._notices = None

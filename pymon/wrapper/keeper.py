@@ -27,12 +27,11 @@ _SAMPLER = "import runpy; runpy.run_module('pymon.sampler', run_name='__main__')
 class Keeper:
     """Never blocks. Its owner calls `poll` about once a second and reports each child's end."""
 
-    def __init__(self, warn: Callable[[str], None], tell: Callable[[str], None]) -> None:
-        """`warn` gets the sampler's troubles, and `tell` the guard's messages."""
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        """`warn` gets the sampler's troubles."""
         self.pid: int | None = None
         self.has_ticked = False
-        self.cancel_asked = False
-        self._warn, self._tell = warn, tell
+        self._warn = warn
         self._crash_marker = kernel.memory_file("pymon-sampler")
         os.ftruncate(self._crash_marker, _CRASH_MARKER_BYTES)
         self._failed_starts = 0
@@ -145,10 +144,6 @@ class Keeper:
                     self._allowed_silence_s = float(rest)
         elif word == "trouble":
             self._warn(rest)
-        elif word == "tell":
-            self._tell(rest)
-        elif word == "cancel":
-            self.cancel_asked = True
         elif word not in ("recovered", "warning") and line.strip():
             self._reason = line.strip()
 

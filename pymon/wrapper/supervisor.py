@@ -98,7 +98,7 @@ def main(request_descriptor: int) -> NoReturn:
         os._exit(error.exit_code)
     relay = SignalRelay(pid, probe)
     command.release_inherited_descriptors()
-    sampler, courier = keeper.Keeper(say, command.write_line), None
+    sampler, courier = keeper.Keeper(say), None
     if run:
         courier = CourierLink(run.launch, say, command.write_line)
         sampler.start(run.launch)
@@ -157,8 +157,8 @@ def _wait_for_command(
         sampler.poll()
         if courier:
             courier.poll()
-        if sampler.cancel_asked:
-            sampler.cancel_asked = False
+        if courier and courier.cancel_asked:
+            courier.cancel_asked = False
             sampler.flush()
             ending.end_command(command_pid, spared=(sampler.pid, probe.pid))
         received = kernel.next_signal(_POLL_EVERY_S)

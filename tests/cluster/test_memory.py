@@ -1,5 +1,7 @@
 """A job that fits its request without pymon fits with it, and one that does not still fails."""
 
+import re
+
 import pytest
 
 from tests.cluster.recordings import AWAIT_SAMPLER, FAST, leftovers, summary, table
@@ -22,3 +24,12 @@ def test_the_flag_takes_none_of_the_jobs_ram(cluster, flags):
     assert states == ["COMPLETED", "COMPLETED", "OUT_OF_MEMORY"]
     assert 188 <= table(cluster, monitored, "host").ram_peak_mib.max() <= 200
     assert summary(cluster, monitored)["host"]["nodes"][0]["ram_requested_mib"] == 200
+
+
+def test_under_pymon_run_the_finding_gives_pymons_share(cluster):
+    grows = "import time; time.sleep(3); data = b'x' * (188 << 20)"
+    job = cluster.submit(f'pymon run --interval 500ms -- python3 -Sc "{grows}"', *OPTIONS)
+    assert cluster.state(job) == "OUT_OF_MEMORY"
+    [finding] = [f for f in summary(cluster, job)["findings"] if f["code"] == "out_of_ram"]
+    share = re.search(r"`pymon run` itself took (\d+) MiB", finding["evidence"])
+    assert 12 <= int(share[1]) <= 80

@@ -271,6 +271,8 @@ def out_of_ram(case: Case) -> Result | None:
     where = words.listing([event.node for event in kills if event.node], 3)
     evidence = f"the kernel killed a process{f' on {where}' if where else ''} for lack of host RAM"
     evidence += f": the job had {words.size(limit)} on a node." if limit else "."
+    if own := max((host.monitor_ram_mib or 0 for host in case.hosts.values()), default=0):
+        evidence += f" `pymon run` itself took {words.size(own)} of the job's RAM."
     if has_room or not limit:
         advice = "Request more; how much it needs is not known."
     else:

@@ -120,7 +120,10 @@ class RingMean:
             self._skip_uncovered()
 
     def mean(self, point_reading: int | None) -> float | None:
-        return round(self._sum / self._seconds, 1) if self._seconds else point_reading
+        if not self._seconds:
+            return point_reading
+        mean = self._sum / self._seconds
+        return round(mean, 1) or round(mean, 6)  # To the guard, 0 means no work at all.
 
     def _add_samples(self, stamps_us: list[int], values: list[int]) -> None:
         previous = self._newest if len(values) < _NEARLY_FULL else None

@@ -1,21 +1,10 @@
-"""Warns of a job whose GPUs all idle or hang, and ends it on proof. docs/guard.md has the rules.
-
-It has two halves, which meet only in `Examiner`'s two methods:
-
-- The evidence is gathered inside the job: `examiner`, `spells`, `signs` and `other_gpus`.
-- The decision needs nothing else of the sampler: `deciding`, `questions`, `actions` and `wording`.
-"""
+"""Gathers the evidence for the guard, which decides in the courier. See docs/guard.md."""
 
 import time
-from contextlib import suppress
-from pathlib import Path
 
-from pymon.config import Config
 from pymon.interval import IdleRule
-from pymon.recording import files, layout
-from pymon.recording.journal import Row
+from pymon.recording import evidence
 from pymon.recording.launch import Launch
-from pymon.sampler.guard.deciding import guard_job
 from pymon.sampler.guard.examiner import Examiner, Sampler
 from pymon.sampler.guard.signs import Signs
 from pymon.sampler.guard.spells import Spells
@@ -25,18 +14,20 @@ from pymon.sampler.states import SHORTEST_PARTIAL_ROW_S
 
 __all__ = ["GuardSource", "Sampler"]
 
+_RETRY_EVERY_S = 0.5
+
 
 class GuardSource(Source):
     """Feeds the evidence from the main thread. All that can block happens in other threads."""
 
-    def __init__(self, rule: IdleRule, launch: Launch, site: Config, sampler: Sampler) -> None:
-        self._rule, self._launch, self._site, self._sampler = rule, launch, site, sampler
+    def __init__(self, rule: IdleRule, launch: Launch, sampler: Sampler) -> None:
+        self._sampler = sampler
         self._spells = Spells()
         self._whole_at = 0.0
         self._signs = Signs(rule, launch, sampler, self._spells)
-        self.examiner = Examiner(launch.node, sampler, self._spells, self._signs)
+        self._examiner = Examiner(launch.node, sampler, self._spells, self._signs)
         start_thread(self._signs.watch)
-        start_thread(self._decide)
+        start_thread(self._serve)
 
     def read(self, tick: Tick) -> None:
         if tick.whole:
@@ -53,15 +44,10 @@ class GuardSource(Source):
         self._whole_at = now
         self._spells.restart(now)
 
-    def _decide(self) -> None:
-        storage = self._sampler.storage
-        while not storage.directory or not (job := self._job(storage.directory)).get("nodes"):
-            time.sleep(min(max(self._sampler.clock.now() / 2, 1.0), self._rule.seconds))
-        with Isolation("the guard's evidence", self._sampler.log):
-            guard_job(self._rule, self._launch, self._site, job, storage.directory, self.examiner)
-
-    def _job(self, directory: Path) -> Row:
-        if self._launch.launcher == "run":
-            with suppress(OSError):
-                return files.read_json_or_empty(layout.job_file(directory, 0))
-        return self._sampler.storage.job_description
+    def _serve(self) -> None:
+        failures = Isolation("the guard's evidence", self._sampler.log)
+        while True:
+            if spool := self._sampler.storage.directory:
+                with failures:
+                    evidence.serve(spool, self._examiner)
+            time.sleep(_RETRY_EVERY_S)

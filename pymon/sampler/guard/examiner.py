@@ -1,13 +1,13 @@
-"""All that the guard's deciding half may ask of a node's sampler."""
+"""Answers what the guard, in the courier, asks of this node's sampler."""
 
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pymon.recording.evidence import CONFIRM, LATEST, STACKS, Answer, Reason
 from pymon.recording.journal import EventLog, escape, lines
 from pymon.sampler.clock import Clock
 from pymon.sampler.gpu import NvmlSource
-from pymon.sampler.guard.questions import CONFIRM, LATEST, STACKS, Answer, Reason
 from pymon.sampler.guard.signs import Signs
 from pymon.sampler.guard.spells import Spells
 from pymon.sampler.inbox import Inbox
@@ -36,13 +36,12 @@ class Sampler(NamedTuple):
 
 
 class Examiner:
-    """Any thread but the main one may call it. Arguments and results can be sent as JSON."""
+    """The sampler's `Evidence`. Any thread but the main one may call it."""
 
     def __init__(self, node: str, sampler: Sampler, spells: Spells, signs: Signs) -> None:
         self._node, self._sampler, self._spells, self._signs = node, sampler, spells, signs
 
     def examine(self, kind: str) -> Answer:
-        """Say how this node stands. LATEST returns at once, and the others can take a minute."""
         sampler, places = self._sampler, []
         if kind == STACKS and sampler.stacks:
             places = [list(each) for each in sampler.stacks.read_every_rank(_STACKS_TIMEOUT_S)]
@@ -55,7 +54,6 @@ class Examiner:
         return Answer(self._node, idle_s, quiet.gpus, bool(quiet.spinning), reasons, places)
 
     def record(self, kind: str, message: str, seconds: float | None) -> bool:
-        """Write an event at once, and return whether it is on disk."""
         code = None if seconds is None else int(seconds)
         event = {"kind": kind, "code": code, "message": escape(message)}
         storage, clock = self._sampler.storage, self._sampler.clock

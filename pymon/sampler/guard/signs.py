@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pymon import procfs
 from pymon.interval import IdleRule
+from pymon.recording.evidence import Reason
 from pymon.recording.journal import Row
 from pymon.recording.launch import Launch
 from pymon.sampler.guard.other_gpus import uses_other_gpus
-from pymon.sampler.guard.questions import Reason
 from pymon.sampler.guard.spells import Spells
 from pymon.sampler.source import Isolation
 from pymon.sampler.stacks.programs import thread_state

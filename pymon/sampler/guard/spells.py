@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pymon import waiting
+from pymon.recording.evidence import Reason
 from pymon.recording.journal import Row
-from pymon.sampler.guard.questions import Reason
 
 _LONGEST_GAP_S = 1.0  # Between two rows. More is unobserved time.
 # Point readings that are further apart can miss every burst, so the energy must agree with them.

@@ -1,5 +1,6 @@
 """Starts a courier as the plugin does, and ends its job as the epilog does."""
 
+import contextlib
 import fcntl
 import os
 import resource
@@ -41,6 +42,10 @@ class Courier:
     def said(self, kind):
         lines = (self._record / "notices").read_text().splitlines()
         return [line[1:] for line in lines if line.startswith(kind)]
+
+    def hurry(self):
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._lock, b"\n")
 
     def end(self, **variables):
         added = "".join(f"{name}={value}\0" for name, value in entries(variables).items())

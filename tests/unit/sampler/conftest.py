@@ -59,10 +59,11 @@ class Sampler:
             if value is not None
         }
         self.directory = self.spool_of(variables["node"])
+        self.env = self.gpus.env | {"HOME": str(self.home)} | own
         with self._said.open("w") as output:
             self.process = subprocess.Popen(
                 [*under, sys.executable, "-I", *python_options, "-m", "pymon.sampler"],
-                env=self.gpus.env | {"HOME": str(self.home)} | own | (env or {}),
+                env=self.env | (env or {}),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

@@ -1,6 +1,6 @@
-"""Real samplers as the nodes of one job, with scripts in the place of scontrol and scancel.
+"""Real samplers and couriers as the nodes of one job, with scripts for scontrol and scancel.
 
-The limit is a few seconds, which only the sampler accepts. Most scenarios go on to remove what
+The limit is a few seconds, which no command accepts. Most scenarios go on to remove what
 spared the job, and see it cancelled then. They mostly sleep, so they run side by side.
 """
 
@@ -17,7 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pymon
+from pymon.recording import files
 from tests.simulator import GpuNode
+from tests.unit.courier.plugin import Courier
 from tests.unit.sampler.conftest import Sampler, until
 
 LIMIT_S = 3
@@ -53,13 +55,14 @@ def scenario(**variants):
 
 
 class Node(Sampler):
-    """A sampler, and the shell whose descendants are the job's processes on its node."""
+    """A sampler, its courier, and the shell whose descendants are the job's processes there."""
 
     def __init__(self, job, name):
         (job.home / name).mkdir()
         super().__init__(GpuNode(job.binaries, job.home / name), job.home)
-        self.name, self._stack = name, job.stack
+        self.name, self._job, self._stack = name, job, job.stack
         job.stack.callback(self.gpus.close)
+        self.configure(f'slurm_bin = "{job.home}/bin"')
         slurm = {"SLURM_JOB_ID": "7", "SLURM_CLUSTER_NAME": "tiny", "SLURMD_NODENAME": name}
         env = self.gpus.env | slurm | {"RANK": "1", "HOME": str(job.home)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -70,11 +73,26 @@ class Node(Sampler):
         job.stack.callback(os.killpg, self._shell.pid, signal.SIGKILL)
 
     def guard(self, **variables):
-        usual = {"idle": f"{LIMIT_S}s,cancel", "began": 1, "interval_ms": 500}
+        usual = {"idle": f"{LIMIT_S}s,cancel", "interval_ms": 500, "dir": self.home / "runs"}
         self.start(node=self.name, root_pid=self._shell.pid, **usual | variables)
         self._stack.enter_context(self.process)
         self._stack.callback(self.process.kill)
+        spool = until(lambda: list(self.home.glob(f"spool/*/tiny/7@{self.name}.*")))
+        self.directory = spool[0]
+        files.write_json(self.directory / "job.0.json", self._job.description)
+        self.courier = Courier(self.home, self.env)
+        self._stack.callback(self.courier.kill)
         return self
+
+    def count(self, table="host"):
+        self.courier.hurry()
+        texts = [path.read_text() for path in self._job.directory.glob(f"journal/{self.name}.*")]
+        return sum(text.count(f"\n{table}\t") for text in texts)
+
+    def table(self, name):
+        if self.process.poll() is None:
+            self.ticks(1)
+        return getattr(pymon.load(self._job.directory), name).to_pandas()
 
     def launch(self, command):
         print(f"{command} >>output & echo $!", file=self._shell.stdin, flush=True)
@@ -93,14 +111,15 @@ class Node(Sampler):
 
 class Job:
     def __init__(self, binaries, home, stack, mishaps):
-        self.binaries, self.home, self.stack, self.mishaps = binaries, home, stack, mishaps
+        self.binaries, self.home, self.stack = binaries, home, stack
+        self.unlucky = {"LD_PRELOAD": mishaps, "MISHAPS": str(home)}
+        self.directory = home / "runs/tiny/7"
         self.first = Node(self, "c1")
         self.calls = home / "calls"
         self.calls.touch()
         (home / "bin").mkdir()
         for name in ("scontrol", "scancel"):
             self.script(name, f'echo {name} "$@" >>{self.calls}')
-        self.configure()
         self.describe()
 
     def script(self, name, text):
@@ -114,13 +133,12 @@ class Job:
         )
         return path
 
-    def configure(self, text=""):
+    def configure(self, text):
         self.first.configure(f'slurm_bin = "{self.home}/bin"\n{text}')
 
     def describe(self, **keys):
-        self.first.directory.mkdir(parents=True, exist_ok=True)
-        job = {"id": "7", "raw_id": "7", "partition": "main", "nodes": ["c1"], "gpus": 4} | keys
-        (self.first.directory / "job.0.json").write_text(json.dumps(job))
+        job = {"id": "7", "raw_id": "7", "partition": "main", "nodes": ["c1"], "gpus": 4}
+        self.description = job | keys
 
     def second_node(self):
         self.describe(nodes=["c1", "c2"], gpus=8)
@@ -158,6 +176,7 @@ def a_hung_task_is_warned_saved_and_cancelled_without_its_array(job):
     job.first.guard()
     assert job.cancelled() == ["scancel --state=RUNNING 7_3"]
     job.first.process.kill()  # As Slurm may
+    job.first.courier.end().wait()
     warning = job.called("scontrol notify 7 gpu-monitor: job 7_3: ")[-1]
     assert "All 4 of the job's GPUs have been hung or idle for " in warning
     assert "train.py:7 in all_reduce, inside time.sleep (rank 1 on c1)" in warning
@@ -165,7 +184,10 @@ def a_hung_task_is_warned_saved_and_cancelled_without_its_array(job):
     stacks = job.first.table("stacks")
     assert stacks[stacks.pid == pid].function.iloc[-1] == "all_reduce"
     assert job.first.events()[-2:] == ["idle_warning", "idle_cancel"]
-    assert job.first.node["gpu_levels"]["0"]["working_w"] == pytest.approx(235, abs=15)
+    [node_file] = job.directory.glob("nodes/*.json")
+    assert json.loads(node_file.read_text())["gpu_levels"]["0"]["working_w"] == pytest.approx(
+        235, abs=15
+    )
 
 
 PRINTS = "time.sleep(0.5); print('step', flush=True)"
@@ -287,12 +309,12 @@ def a_program_that_chose_another_gpu_is_not_idle(job):
 @scenario()
 def a_command_whose_launcher_tells_of_other_machines_is_only_warned(job):
     pid = job.first.launch("WORLD_SIZE=16 LOCAL_WORLD_SIZE=8 sleep 600")
-    job.first.guard(launch="run", folder=job.first.directory)
-    [warning] = until(lambda: job.first.said("tell"))
+    job.first.guard(launch="run", folder=job.directory)
+    [warning] = until(lambda: job.first.courier.said("G"))
     assert "The command was not cancelled, because it may have started work on other" in warning
-    assert not job.first.said("cancel")
+    assert not job.first.courier.said("C")
     os.kill(pid, signal.SIGKILL)
-    assert until(lambda: job.first.said("cancel"))
+    assert until(lambda: job.first.courier.said("C"))
 
 
 @scenario()
@@ -301,7 +323,7 @@ def an_idle_node_beside_a_busy_one_gets_no_warning(job):
     load = second.gpus.load("--util", 2, gpus=3)
     second.guard().ticks()
     job.first.guard()
-    until((job.first.directory / "guard/c2.0.json").exists)  # It says that it works.
+    until((job.directory / "guard/c2.0.json").exists)  # It says that it works.
     assert job.is_left_alone()
     load.kill()
     assert job.cancelled()
@@ -319,14 +341,11 @@ def a_node_that_does_not_answer(job):
 
 
 @scenario(first=("c1",), second=("c2",))
-def a_node_whose_file_system_stalls(job, name):
-    nodes, unlucky = (
-        [job.first, job.second_node()],
-        {"LD_PRELOAD": job.mishaps, "MISHAPS": str(job.home)},
-    )
+def a_node_whose_spool_stalls(job, name):
+    nodes = [job.first, job.second_node()]
     load = nodes[1].gpus.load("--util", 90)
     for node in nodes:
-        node.guard(env=unlucky if node.name == name else None)
+        node.guard(env=job.unlucky if node.name == name else None)
     job.first.ticks()
     (job.home / "stalled").touch()
     load.kill()
@@ -334,6 +353,26 @@ def a_node_whose_file_system_stalls(job, name):
     assert not job.called("scancel")
     (job.home / "stalled").unlink()
     assert job.cancelled()
+
+
+@scenario()
+def a_job_of_one_node_needs_no_destination(job):
+    (job.home / "runs").touch()
+    job.first.guard()
+    assert job.cancelled()
+
+
+@scenario()
+def a_job_that_has_ended_is_not_cancelled_in_its_next_attempt(job):
+    slow = job.script("slow", f"touch {job.home}/warned; sleep 3")
+    job.configure(f'idle_command = "{slow}"')
+    os.makedirs(job.home / ".config/pymon")
+    os.mkfifo(job.home / ".config/pymon/config.toml")  # Traps the courier, past the job's end
+    job.first.guard()
+    until((job.home / "warned").exists)
+    job.first.courier.end()
+    time.sleep(LONG_ENOUGH_S)
+    assert job.first.courier.process.poll() is None and not job.called("scancel")
 
 
 @scenario()
@@ -400,9 +439,9 @@ def a_cancel_that_slurm_refuses_is_not_claimed(job):
     job.script("scancel", "echo 'scancel: error: Access denied' >&2; exit 1")
     job.first.guard()
     until(lambda: "because scancel failed: scancel: error: Access" in job.calls.read_text())
-    job.first.stop()
-    (job.first.directory / "outcome.0.json").write_text('{"state": "CANCELLED"}')
-    assert "ended_by_guard" not in json.dumps(pymon.summary(job.first.directory)["findings"])
+    job.first.stop().courier.end().wait()
+    (job.directory / "outcome.0.json").write_text('{"state": "CANCELLED"}')
+    assert "ended_by_guard" not in json.dumps(pymon.summary(job.directory)["findings"])
 
 
 @scenario()

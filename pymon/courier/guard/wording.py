@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from pymon.sampler.guard.questions import Answer, Reason
+from pymon.recording.evidence import Answer, Reason
 
 _MOST_PLACES, _MOST_NAMED, _MOST_REASONS = 4, 3, 3
 # Each follows "because". Signs of life come first.

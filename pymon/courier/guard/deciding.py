@@ -3,19 +3,17 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from pymon.config import Config
+from pymon.courier.guard import wording
+from pymon.courier.guard.actions import Actions
+from pymon.courier.guard.questions import Questions
 from pymon.interval import IdleRule
+from pymon.recording.evidence import CONFIRM, LATEST, STACKS, Answer, Evidence, Reason
 from pymon.recording.journal import Row
 from pymon.recording.launch import Launch
-from pymon.sampler.guard import wording
-from pymon.sampler.guard.actions import Actions
-from pymon.sampler.guard.questions import CONFIRM, LATEST, STACKS, Answer, Questions, Reason
 from pymon.slurm.commands import NoAnswerError
 
-_SHORTEST_PAUSE_S = 0.5
 # Each look for a question loads a shared file system, so a node that works looks seldom.
 _POLL_EVERY_S, _IDLE_POLL_EVERY_S = 10.0, 2.0
 _CHECKS_PER_LIMIT, _LONGEST_CHECK_PAUSE_S = 4, 60.0  # Of a job that has had its warning
@@ -26,38 +24,22 @@ _OLDEST_EVIDENCE_S = 30.0  # At the moment of cancelling
 _IF_SPINNING = (Reason.MOVES, Reason.COMPUTES, Reason.NO_STACKS, Reason.NO_COUNTERS)
 
 
-class Evidence(Protocol):
-    """This node's sampler. Either call may raise OSError, if it cannot be reached."""
-
-    def examine(self, kind: str) -> Answer: ...
-
-    def record(self, kind: str, message: str, seconds: float | None) -> bool: ...
-
-
-def guard_job(
-    rule: IdleRule, launch: Launch, site: Config, job: Row, directory: Path, evidence: Evidence
-) -> None:
-    """Play this node's part for as long as the process lives. This blocks as file systems do."""
-    if launch.idle is None and job["partition"] in site.idle_exempt_partitions:
-        return
-    questions = Questions(directory, launch.attempt)
-    leads = job["nodes"][0] == launch.node
-    leader = Leader(rule, launch, job, questions, evidence, Actions(launch, site, job))
-    while True:
-        pause_s = _poll_s(rule)
-        with suppress(OSError):  # The journal's own writer reports a file system's trouble.
-            if leads:
-                pause_s = leader.check()
-            else:
-                if kind := questions.take_new():
-                    questions.answer(evidence.examine(kind))  # A node that works says so too.
-                if evidence.examine(LATEST).idle_s >= rule.seconds:
-                    pause_s = min(pause_s, _IDLE_POLL_EVERY_S)
-        time.sleep(max(pause_s, _SHORTEST_PAUSE_S))
-
-
-def _poll_s(rule: IdleRule) -> float:
+def poll_s(rule: IdleRule) -> float:
     return min(_POLL_EVERY_S, rule.seconds / _CHECKS_PER_LIMIT)
+
+
+class Follower:
+    """Any node but the first."""
+
+    def __init__(self, rule: IdleRule, questions: Questions, evidence: Evidence) -> None:
+        self._rule, self._questions, self._evidence = rule, questions, evidence
+
+    def check(self) -> float:
+        """Answer a new question, and return how long to wait."""
+        if kind := self._questions.take_new():
+            self._questions.answer(self._evidence.examine(kind))  # A node that works says so too.
+        is_idle = self._evidence.examine(LATEST).idle_s >= self._rule.seconds
+        return min(poll_s(self._rule), _IDLE_POLL_EVERY_S if is_idle else _POLL_EVERY_S)
 
 
 class Survey(NamedTuple):
@@ -69,6 +51,8 @@ class Survey(NamedTuple):
 
 
 class Leader:
+    """The job's first node."""
+
     def __init__(
         self,
         rule: IdleRule,
@@ -126,9 +110,8 @@ class Leader:
         if survey.reasons:
             return self._why(survey)
         is_saved = self._evidence.record("idle_cancel", self._describe(warned_of), survey.idle_s)
-        holds = self._evidence.examine(LATEST).idle_s >= self._rule.seconds
         obstacle = "the evidence was not saved in time, or no longer holds"
-        if is_saved and holds and time.monotonic() - asked_at <= _OLDEST_EVIDENCE_S:
+        if is_saved and self._still_idles() and time.monotonic() - asked_at <= _OLDEST_EVIDENCE_S:
             try:
                 self._actions.end_job()
             except NoAnswerError as error:
@@ -139,13 +122,18 @@ class Leader:
         self._evidence.record("idle_cancel_failed", message, survey.idle_s)
         return obstacle
 
+    def _still_idles(self) -> bool:
+        with suppress(OSError):
+            return self._evidence.examine(LATEST).idle_s >= self._rule.seconds
+        return False
+
     def _survey(self, kind: str, others: Sequence[str]) -> Survey:
         """Ask these nodes too, unless this one's GPUs have worked within the limit."""
         limit_s = self._rule.seconds
         answers = [self._evidence.examine(LATEST)]
         if answers[0].idle_s < limit_s:
             return Survey(answers, answers[0].idle_s, {})
-        deadline = time.monotonic() + _poll_s(self._rule) + _ANSWER_WITHIN_S[kind]
+        deadline = time.monotonic() + poll_s(self._rule) + _ANSWER_WITHIN_S[kind]
         asked: Sequence[str] = ()
         with suppress(OSError):  # Nodes that cannot be asked do not answer.
             if others:
