@@ -128,7 +128,7 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
 
-.PHONY: lint testbed-image test test-all test-nfs test-yama test-cgroup2 test-gpu fuzz bench demo
+.PHONY: lint testbed-image test test-harm test-all test-nfs test-yama test-cgroup2 test-gpu fuzz bench demo
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check
@@ -147,10 +147,13 @@ test:
 	then $(MAKE) --no-print-directory all WERROR=1; \
 	else echo "Skipped building the plugin on this host: Slurm's headers are not installed."; \
 		test "$$CI" != true; fi
-	$(BIN)/pytest -m 'not extended' -n 2 --dist loadfile --no-loadscope-reorder tests/unit
-	$(BIN)/pytest -m 'not extended' tests/cluster
+	$(BIN)/pytest -m 'not (harm or extended)' -n 2 --dist loadfile --no-loadscope-reorder tests/unit
+	$(BIN)/pytest -m 'not (harm or extended)' tests/cluster
 
-test-all: test
+test-harm: $(VENV)/ready
+	$(BIN)/pytest -m harm
+
+test-all: test test-harm
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,dev-all]'
 	$(BIN)/pytest -m extended
 	SLURM=24.11 PYTORCH=1 $(BIN)/pytest tests/cluster
@@ -164,7 +167,7 @@ test-yama: $(VENV)/ready
 	docker/guest/run $(BIN)/pytest tests/cluster/test_yama.py
 
 test-cgroup2: $(VENV)/ready
-	docker/guest/run $(BIN)/pytest tests/cluster -m 'not extended'
+	docker/guest/run $(BIN)/pytest tests/cluster -m 'not (harm or extended)'
 
 PARSERS := tests/unit/plugin/parsers.c $(addprefix spank/,environment.c interval.c notices.c \
 	options.c settings.c stacks.c)

@@ -9,9 +9,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pymon import procfs
-from pymon.config import host_name
+from pymon.config import Config, host_name
+from pymon.recording import spool
+from pymon.recording.launch import Launch
 from tests import simulator
 from tests.benchmarks.measuring import report
+from tests.unit.courier.plugin import Courier
 from tests.unit.store.made_recordings import write_json
 
 INTERVAL_S, SETTLING_S, MEASURING_S = 5, 15, 60
@@ -77,14 +80,24 @@ class Node:
         return [self.start(sys.executable, "-c", TEN_FIELDS, INTERVAL_S, output).pid]
 
     def start_keepers(self, interval_ms):
-        """As in a batch job: one that runs the sampler, and one that stands by."""
+        """As in a batch job: a courier, a keeper that runs the sampler, and one that stands by."""
+        scratch = self._bench.scratch
+        (scratch / "site.toml").write_text(f'spool_dir = "{scratch}/spool"')
         variables = {"JOB_ID": interval_ms, "INTERVAL_MS": interval_ms, "ROOT_PID": self.job.pid}
-        variables |= {"LAUNCH": "extern", "JOB_GPUS": "0-7", "IDLE": "15m"}
+        variables |= {
+            "LAUNCH": "extern",
+            "JOB_GPUS": "0-7",
+            "IDLE": "15m",
+            "BEGAN": int(time.time()),
+        }
         env = {f"PYMON_{name}": str(it) for name, it in variables.items()}
+        env |= {"PYMON_CONFIG": str(scratch / "site.toml"), "HOME": str(scratch)}
         line = 'exec "$0" "$1" 1<>"$HOME/lock" 2>/dev/null'
-        # Otherwise the sampler would keep asking a Slurm that is not there.
-        directory = self._bench.scratch / f".local/share/pymon/local/{interval_ms}"
-        write_json(directory / "job.0.json", nodes=[host_name()], partition="main")
+        # Otherwise the courier would keep asking a Slurm that is not there.
+        made = spool.prepare(Launch.from_environ(env), Config(spool_dir=f"{scratch}/spool"))
+        write_json(made / "job.0.json", nodes=[host_name()], partition="main")
+        courier = Courier(scratch, self.gpus.env | env)
+        self._stack.callback(courier.kill)
         os.mkfifo(self._bench.scratch / "lock")
         keeper = self._bench.build / "pymon-keeper"
         keepers = []
@@ -92,7 +105,7 @@ class Node:
             command = ("sh", "-c", line, keeper, sys.executable)
             keepers.append(self.start(*command, env=env, stdin=subprocess.PIPE).pid)
             time.sleep(1)
-        return [*keepers, *children(keepers[0])]
+        return [courier.process.pid, *keepers, *children(keepers[0])]
 
 
 @contextmanager
@@ -134,8 +147,10 @@ def cpu_per_tick(bench):
             pids[name] = [node.start(bench.build / "peers/bin/python", "-c", code, INTERVAL_S).pid]
             time.sleep(1.2)  # So that no two tick at once
         pids["loop"] = node.start_ten_fields()
+        pids["courier"] = pids["pymon"][:1]
         used = cpu_ms_per_tick(pids)
     report("CPU per tick", used["pymon"], used["loop"], "ms", "nvidia-smi's ten fields", 4)
+    print(f"    of which the courier {used['courier']:.2f} ms")
     for name in PEERS:
         report(f"The same, against {name}", used["pymon"], used[name], "ms", name, 0.5)
 
@@ -171,8 +186,10 @@ def memory(bench):
             while ticks < 100_000:
                 time.sleep(2)
                 ticks += file.read().count(b"\nhost\t")
-                sizes.append((ticks, pss_mib(pids), pss_mib(bare)))
+                sizes.append((ticks, pss_mib(pids[1:]), pss_mib(bare)))
+        courier = pss_mib(pids[:1])
     _, ours, theirs = sizes[-1]
     report("Memory (PSS), with both keepers", ours, theirs, "MiB", "a bare loop on pynvml", 1.5)
     for ticks, ours, _ in (sizes[len(sizes) // 10], sizes[-1]):
         print(f"    {ours:.2f} MiB after {ticks:,} ticks")
+    print(f"    and outside the job, the courier with the guard: {courier:.2f} MiB")

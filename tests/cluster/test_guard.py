@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.recordings import leftovers, summary, summary_text, table
 
-pytestmark = pytest.mark.extended
+pytestmark = pytest.mark.harm
 CANCEL = "--gpu-monitor-idle=1m,cancel"
 TWO_NODES = ("--nodes=2", "--gres=gpu:1")
 HANG = """

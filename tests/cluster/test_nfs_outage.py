@@ -1,4 +1,4 @@
-"""With homes on NFS and the server down, everything of pymon's can be killed. `make test-nfs`."""
+"""With homes on NFS and the server down, jobs end as usual and no row is lost. `make test-nfs`."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.cluster.recordings import FAST, ROOT, leftovers, table
+from tests.cluster.recordings import FAST, ROOT, leftovers, longest_gap_s, table
 
 pytestmark = [
     pytest.mark.extended,
@@ -21,7 +21,8 @@ import itertools, time, pymon
 for step in itertools.count():
     pymon.log(step=step, loss=1)
     time.sleep(0.2)'"""
-STUCK = "ps -eo stat=,user=,pid=,wchan:30=,args= | awk '$2 == \"user1\" && $1 !~ /^Z$/'"
+# The user's processes that are still in a job's cgroups
+IN_A_JOB = "for pid in $(pgrep -u user1); do grep -qs /step_ /proc/$pid/cgroup && ps h $pid; done"
 
 
 @pytest.fixture(scope="module", params=["3", "4.2"])
@@ -60,17 +61,6 @@ def holds(cluster, pattern, files):
     return cluster.run(f"grep -qs '{pattern}' {files}", check=False).returncode == 0
 
 
-def users_processes(cluster):
-    return cluster.run(STUCK, node="c1", user="root").stdout.splitlines()
-
-
-def assert_nothing_is_stuck(cluster):
-    try:
-        cluster.until(lambda: not users_processes(cluster), "the processes to die", timeout=3)
-    except TimeoutError:
-        pytest.fail("\n".join(users_processes(cluster)))
-
-
 def test_jobs_end_during_an_outage_and_no_node_drains(cluster, version):
     writing = cluster.submit(LOGGING, FAST, *ON_C1)
     between_ticks = cluster.submit("sleep 1000", "--gpu-monitor=10m", *ON_C1)
@@ -78,11 +68,17 @@ def test_jobs_end_during_an_outage_and_no_node_drains(cluster, version):
     cluster.until(lambda: holds(cluster, "^gpu", f"{ROOT}/{between_ticks}/journal/*"), "a row")
     with outage(cluster):
         begun_during = [cluster.submit(f"timeout 8 {LOGGING}", FAST, *ON_C1) for _ in range(2)]
-        cluster.run(f"scancel {writing} {between_ticks}")
-        cluster.wait(writing, between_ticks, *begun_during, timeout=20)
-        assert_nothing_is_stuck(cluster)
-        assert leftovers(cluster) == []
-    assert len(table(cluster, writing, "gpu")) > 0
+        wrapped = cluster.submit(f"pymon run --interval 500ms -- timeout 8 {LOGGING}", *ON_C1)
+        cluster.run(f"sleep 5; scancel {writing} {between_ticks}")
+        cluster.wait(writing, between_ticks, *begun_during, wrapped, timeout=30)
+        assert cluster.run(IN_A_JOB, node="c1", user="root", check=False).stdout == ""
+        assert cluster.drained() == []
+    cluster.wait(cluster.submit("sleep 5", FAST, *ON_C1))  # It delivers what `pymon run` has left.
+    assert leftovers(cluster, patience_s=120) == []
+    for job in (writing, *begun_during, wrapped):
+        rows, steps = table(cluster, job, "gpu"), table(cluster, job, "metrics").step
+        assert len(rows) > 5 and longest_gap_s(rows) < 0.1
+        assert list(steps) == list(range(len(steps)))
 
 
 def test_a_job_that_outlasts_an_outage_loses_nothing(cluster, version):
@@ -98,30 +94,6 @@ def test_a_job_that_outlasts_an_outage_loses_nothing(cluster, version):
     cluster.run(f"scancel {job}")
     cluster.wait(job)
     rows, steps = table(cluster, job, "gpu"), table(cluster, job, "metrics").step
-    assert (rows.time.diff().dt.total_seconds() - rows.duration_s).max() < 0.1
+    assert longest_gap_s(rows) < 0.1
     assert list(steps) == list(range(len(steps)))
     assert len(steps) > 50
-
-
-def test_the_sealer_and_a_trainer_without_a_sampler_can_be_killed(cluster, version):
-    folder = f"{ROOT}/90{version[0]}"
-    header = "#pymon-journal\\t1\\tc1\\t0\\n#gpu\\ttime\\tpartial\\tgpu_index\\tutil_pct\\n"
-    rows = "seq 1767225600000 1767227600000 | sed 's/.*/gpu\\t&\\t0\\t0\\t50/'"
-    cluster.run(
-        f"mkdir -p {folder}/journal {folder}0 && "
-        f"(printf '{header}'; {rows}) >{folder}/journal/c1.0.1767225600000.log"
-    )
-    job = f"PYMON_JOB_ID=90{version[0]} PYMON_CLUSTER=testbed PYMON_NODE=c1 PYMON_BEGAN=1767225600"
-    start = "cd /; exec setsid -f env {} >/dev/null 2>&1"
-    cluster.run(start.format(f"PYMON_JOB_DIR={folder}0 {LOGGING}"), node="c1")
-    cluster.until(lambda: holds(cluster, "^metrics", f"{folder}0/journal/*"), "a metric")
-    sealer = f"{PYTHON} -I -m pymon.store.epilog"
-    cluster.run(start.format(f"{job} {sealer}"), node="c1")
-    # Hold the sealer in mid-write while the server goes down.
-    await_draft = f"until ls {folder}/journal/.*.tmp; do sleep 0.05; done >/dev/null 2>&1"
-    cluster.run(f"{await_draft}; pkill -STOP -u user1 -xf '{sealer}'", node="c1")
-    with outage(cluster):
-        cluster.run("pkill -CONT -u user1; sleep 20; pkill -KILL -u user1", node="c1", user="root")
-        assert_nothing_is_stuck(cluster)
-    assert len(table(cluster, folder, "gpu")) == 2_000_001
-    cluster.run(f"rm -r {folder} {folder}0")

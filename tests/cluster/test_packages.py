@@ -10,7 +10,7 @@ from tests.cluster.cluster import COMPUTE_NODES, RELEASE, TESTBED
 from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers, summary
 
 pytestmark = pytest.mark.extended
-LAST_RELEASE = "cb6a1a5"
+LAST_RELEASE = "a84f993"
 OLD, DEBS = "/usr/local/last-release", "/home/.debs"
 MAKE = "PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/downloads/wheels make -s"
 NODES = ("login", *COMPUTE_NODES)
@@ -51,10 +51,15 @@ def test_the_debs_life(cluster, root):
         cluster.wait_for_output(job, "up")
         return job
 
+    def couriers_of(job):
+        find = "for p in $(pgrep -x pymon-courier); do cat /proc/$p/environ; done; true"
+        return [node for node in COMPUTE_NODES if f"PYMON_JOB_ID={job}\0" in root(find, node)]
+
     def end(job):
         cluster.run(f"sleep 3; touch end-{job}")
         assert cluster.state(job) == "COMPLETED"
         assert cluster.output(job) == "up\n"
+        cluster.until(lambda: not couriers_of(job), "its couriers to finish")
         journals = cluster.run(f"rm end-{job}; find {ROOT}/{job} -name '*.log'").stdout
         assert [round(gpu["util_max_pct"], -1) for gpu in summary(cluster, job)["gpus"]] == [70, 70]
         return journals
