@@ -244,7 +244,7 @@ EVENT_KINDS = {
     "mig_without_slices": "MIG is on but the job sees no slices; the whole GPU is recorded",
     "counter_reset": "A cumulative counter went backwards; that row's value is null",
     "sampler_restarted": "The previous sampler died or hung",
-    "storage_trouble": "The journal could not be written for a while; `code` rows were dropped",
+    "storage_trouble": "Rows could not be written to the spool for a while; `code` were dropped",
     "clock_stepped": "The node's clock jumped; recorded times run on steadily",
     "idle_warning": "The guard warned that all of the job's GPUs had been idle for `code` seconds",
     "idle_cancel": "The guard went on to end the job",

@@ -108,7 +108,8 @@ def test_the_manual_pages_have_the_text_of_help(tmp_path):
         return "".join(text.split())
 
     for context in contexts()[1:]:
-        shown = re.sub("Usage:|Options:", "", context.get_help())
+        shown = run(sys.executable, "-m", "pymon", context.info_name, "--help")
+        shown = re.sub("Usage:|Options:", "", shown)
         assert "".join(shown.split()) in words(f"man1/pymon-{context.info_name}.1.gz")
         assert f"pymon-{context.info_name}(1)" in words("man1/pymon.1.gz")
     flags = words("man7/gpu-monitor.7.gz")

@@ -39,7 +39,7 @@ def kept(monkeypatch, tmp_path):
         line = [sys.executable, "-Sc", f"{note}; {code}"]
         monkeypatch.setattr(keeper, "python_command_line", lambda _: line)
         warnings = []
-        sampler = keeper.Keeper(warnings.append, warnings.append)
+        sampler = keeper.Keeper(warnings.append)
         sampler.start(Launch())
         while pid := sampler.pid:
             while not (ended := os.waitpid(pid, os.WNOHANG))[0]:

@@ -6,7 +6,6 @@ import sys
 from pymon import load
 from pymon.analysis.settings import read_settings
 from tests.unit.cli.test_training import JOB, python
-from tests.unit.store.made_recordings import Made
 
 PROGRAM = """
 import argparse, dataclasses, numpy, os, pathlib, pymon
@@ -43,7 +42,7 @@ def test_values_keep_their_types_and_none_raises(pymon):
 
 
 def test_the_shell_form_without_a_sampler(pymon):
-    made = Made(pymon.root).sampled()
+    made = pymon.spooled()
     words = ["n=64", "lr=3e-4", "amp=true", "id=007", 'v="1.10"', "cmd=a=b", "empty=", "big=1e999"]
     assert pymon("params", *words, env=JOB).returncode == 0
     refused = pymon("params", "n=1", "adamw", env=JOB)

@@ -125,6 +125,7 @@ def test_exported_stacks_are_whole_and_each_nodes_own(pymon):
     assert list(pandas.read_parquet(pymon.home / "stacks.parquet")["stack"].fillna("")) == folded
     text = pymon("export", "100", "--table", "stacks", "--to", "csv").stdout
     assert list(pandas.read_csv(io.StringIO(text))["stack"].fillna("")) == [
-        *folded[:2],
+        folded[0].replace("\u202e", "\\u202e"),
+        "",
         "'=cmd.py:1 f",
     ]

@@ -202,9 +202,10 @@ def test_an_age_that_could_be_misread_removes_nothing(pymon, jobs, age):
     assert all(job.path.exists() for job in jobs)
 
 
-def test_the_manuals_queries_run(pymon, jobs):
+def test_the_manuals_queries_run(pymon, jobs, monkeypatch):
+    monkeypatch.setattr(os, "environ", pymon.env)
     page = (Path(__file__).parents[3] / "docs/usage.md").read_text()
-    names = {"root": pymon.root}
+    names = {}
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
     assert names["by_job"][["job", "gpu_hours", "util_pct"]].values.tolist() == [

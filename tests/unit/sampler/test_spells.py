@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from pymon.sampler.guard.questions import Reason
 
 import pymon
 from pymon.config import load_config
+from pymon.recording.evidence import Reason
 from pymon.sampler.guard.spells import Spells
 from pymon.sampler.source import Tick
 from pymon.sampler.states import StateSource

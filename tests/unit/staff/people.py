@@ -105,7 +105,7 @@ def configure(root=None, group=STAFF):
 def record(job_id="7", chosen_root=None):
     """Make a recording's directories and files as the sampler does, and return all its paths."""
     launch = Launch(job_id, "alpha", "c1", chosen_root=chosen_root and str(chosen_root))
-    path = destination.prepare_final_directory(launch, load_config())
+    path = destination.prepare_directory(launch, load_config())
     files.write_json(path / "job.0.json", {})
     access.make_subdirectory(path / "nodes")
     files.write_json(path / "nodes/c1.0.1.json", {})
