@@ -9,6 +9,7 @@ import errno
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -193,6 +194,8 @@ class Delivery:
 
 def _run(module: str, arguments: list[str], variables: dict[str, str]) -> None:
     """Run a module that needs pyarrow, so that its memory goes when it is done."""
+    if not os.path.exists(sys.executable):
+        return  # pymon was uninstalled while the job ran. A journal can be read as it is.
     line = [*python_command_line(f"from {module} import main; main()"), *arguments]
     quiet = subprocess.DEVNULL
     done = subprocess.run(
