@@ -152,6 +152,7 @@ test:
 
 test-harm: $(VENV)/ready
 	$(BIN)/pytest -m harm
+	SLURM=24.11 $(BIN)/pytest tests/cluster/test_adoption.py
 
 test-all: test test-harm
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,dev-all]'

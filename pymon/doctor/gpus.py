@@ -5,10 +5,11 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pymon import store
-from pymon.config import load_config
+from pymon.config import USER_FILE, load_config
 from pymon.doctor.check import Check, run_as
 from pymon.doctor.exporter import advise_on_exporter, check_exporter
 from pymon.doctor.trials import User, name_of, unprivileged
@@ -32,10 +33,14 @@ def check_gpus(user: User, after_faults: bool) -> Iterator[Check]:
     """`after_faults` says whether the report has listed a fault so far."""
     user = unprivileged(user)
     with tempfile.TemporaryDirectory(prefix="pymon-doctor-") as scratch:
+        # A home and a root of its own, so that the trial is not listed among the user's jobs.
+        settings = Path(USER_FILE.replace("~", scratch))
+        settings.parent.mkdir(parents=True)
+        settings.write_text('dir = "~"')
         if user and user.pw_uid != os.getuid():
-            os.chown(scratch, user.pw_uid, user.pw_gid)
-        run = [sys.executable, "-I", "-m", "pymon", "run", "--interval=300ms", f"--dir={scratch}"]
-        # A home of its own, so that the trial is not listed among the user's jobs.
+            for path in (settings, *settings.parents[:3]):
+                os.chown(path, user.pw_uid, user.pw_gid)
+        run = [sys.executable, "-I", "-m", "pymon", "run", "--interval=300ms"]
         command = ["env", f"HOME={scratch}", *run, "--", "sh", "-c", _AWAIT_ROWS]
         reply = run_as(command, user)
         try:

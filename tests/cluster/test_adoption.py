@@ -6,7 +6,7 @@ from tests.cluster.cluster import RELEASE
 from tests.cluster.recordings import AWAIT_SAMPLER, FAST, leftovers, summary
 
 pytestmark = [
-    pytest.mark.extended,
+    pytest.mark.harm,
     pytest.mark.skipif(not (23, 2) <= RELEASE < (25, 11), reason="this release does not"),
 ]
 PARENTS = "for it in $(pgrep -f 'keeper.*-[-]adopted'); do ps -oargs= $(ps -oppid= $it); done"

@@ -21,7 +21,7 @@ def run_job(cluster, *options, script="sleep 3"):
     return job, added, cluster.slurmd_log("c1")[logged_before:]
 
 
-@pytest.mark.parametrize("setting", ["python", pytest.param("keeper", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("setting", ["python", pytest.param("keeper", marks=pytest.mark.harm)])
 def test_a_missing_program(cluster, setting):
     with cluster.configured(plugstack=f"{PLUGIN} {setting}=/opt/gone/{setting}"):
         _, added, log = run_job(cluster)
@@ -30,7 +30,7 @@ def test_a_missing_program(cluster, setting):
     assert f"cannot run /opt/gone/{setting}" in log
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_python_without_pymon(cluster):
     with cluster.configured(plugstack=f"{PLUGIN} python=/usr/bin/python3"):
         _, added, log = run_job(cluster)
@@ -38,7 +38,7 @@ def test_a_python_without_pymon(cluster):
     assert "No module named 'pymon'" in log
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_typos_in_both_settings_files(cluster):
     with cluster.configured(plugstack=f"{PLUGIN} intervall=1s default=yes", config="gpmm = false"):
         job, added, log = run_job(cluster)

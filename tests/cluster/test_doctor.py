@@ -73,7 +73,7 @@ def test_each_fault_of_a_careless_site_is_named(cluster):
         ("# nothing", "plugstack", "does not name gpu_monitor.so"),
     ],
 )
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_plugin_that_does_not_load_is_explained_and_harms_no_job(cluster, line, check, cause):
     build = "mkdir -p /home/.old && gcc -shared -fPIC -xc - -o /home/.old/gpu_monitor.so"
     cluster.run(build, user="root", input=OTHER_RELEASE)

@@ -102,7 +102,7 @@ CATCH = "trap 'echo caught' USR1 TERM\n"
 
 
 @pytest.mark.parametrize(
-    "options", ["--signal=USR1", pytest.param("--signal=USR1 --full", marks=pytest.mark.extended)]
+    "options", ["--signal=USR1", pytest.param("--signal=USR1 --full", marks=pytest.mark.harm)]
 )
 def test_sampling_goes_on_after_a_checkpoint_signal(cluster, options):
     cluster.write("task.sh", CATCH + START + "work 25; echo finished")
@@ -118,7 +118,7 @@ def test_sampling_goes_on_after_a_checkpoint_signal(cluster, options):
     assert leftovers(cluster) == []
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_sampling_goes_on_after_the_warning_before_the_time_limit(cluster):
     wait = "until [ -e caught.$SLURM_JOB_ID ]; do work 1; done; work 20"
     cluster.write("task.sh", "trap 'touch caught.$SLURM_JOB_ID' TERM\n" + START + wait)
@@ -140,7 +140,7 @@ def test_sampling_goes_on_through_a_slurmd_restart(cluster):
     assert leftovers(cluster) == []
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_suspended_time_is_not_shown_as_work(cluster):
     job = cluster.submit(START + "work 15", FAST, "--gres=gpu:1")
     cluster.wait_for_output(job, "ready")
@@ -173,7 +173,7 @@ def test_a_requeued_job_is_one_history(cluster):
     check_two_attempts(cluster, job)
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_preempted_job_is_one_history(cluster):
     job = cluster.submit(ONLY_THE_FIRST_ATTEMPT_STAYS, FAST, "--gres=gpu:4", "-c8", "-w", "c1")
     cluster.wait_for_output(job, "ready")
@@ -197,7 +197,7 @@ time.sleep(0 if again else 200)'
 """
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_job_that_moves_to_another_node_is_one_job_also_for_watch(cluster):
     job = cluster.submit(AWAIT_SAMPLER + TRAIN, FAST, "--gres=gpu:1", "-w", "c2")
     cluster.wait_for_output(job, "ready")
@@ -231,7 +231,7 @@ for tick in range(3024000):
 """
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_weeks_journal_that_takes_long_to_seal_holds_up_no_node(cluster):
     job = cluster.submit(AWAIT_SAMPLER + WEEK, FAST, "-wc1", "--mem=4G")
     assert cluster.state(job) == "COMPLETED"
@@ -242,7 +242,7 @@ def test_a_weeks_journal_that_takes_long_to_seal_holds_up_no_node(cluster):
     assert "journal" not in cluster.run(f"ls -A {ROOT}/{job}; rm -r {ROOT}/{job}").stdout
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_node_that_dies_leaves_its_rows(cluster):
     job = cluster.submit(START + FOREVER, FAST, "--gres=gpu:1", "-w", "c2", "--no-requeue")
     cluster.wait_for_output(job, "ready")

@@ -17,6 +17,7 @@ from tests.cluster.recordings import (
     table,
 )
 
+pytestmark = pytest.mark.harm
 DISK = "/home/user1/.local"
 NODES = ("login", *COMPUTE_NODES)
 # The jobs themselves never touch the disk.

@@ -120,6 +120,7 @@ def test_a_sites_default_can_be_refused_and_reaches_the_mail(cluster):
     assert details == f"Details: pymon summary {job}"
 
 
+@pytest.mark.harm
 def test_a_slow_report_holds_up_no_node_and_comes_however_late(cluster):
     job = cluster.submit("until [ -e go.$SLURM_JOB_ID ]; do sleep 0.2; done", REPORT, "-wc1")
     turn = "/var/spool/pymon/2001/.locks/reporting"
@@ -132,7 +133,7 @@ def test_a_slow_report_holds_up_no_node_and_comes_however_late(cluster):
     assert leftovers(cluster) == []
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_every_job_of_a_busy_node_gets_its_report(cluster):
     burn = "for _ in $(seq $((10 * $(nproc)))); do timeout 200 yes >/dev/null & echo $!; done"
     pids = cluster.run(burn, node="c1").stdout.split()
@@ -146,7 +147,7 @@ def test_every_job_of_a_busy_node_gets_its_report(cluster):
     assert [cluster.output(job).count("\nVerdict ") for job in ids] == [1] * 24
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_pymon_run_reports_only_with_ram_to_spare(cluster):
     command = "srun --gres=gpu:1 --mem={} pymon run --report -- gpu-load --seconds 1"
     assert report_in(cluster.run(command.format("1G")).stderr)

@@ -39,7 +39,7 @@ srun gpu-load --util 30 --seconds 4 : gpu-load --util 70 --seconds 4"""
     assert peaks(summary(cluster, f"{job}+1")) == [70, 70]
 
 
-@pytest.mark.parametrize("steps", [20, pytest.param(200, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("steps", [20, pytest.param(200, marks=pytest.mark.harm)])
 def test_many_short_steps_share_one_sampler(cluster, steps):
     script = f"{AWAIT_SAMPLER} for _ in $(seq {steps}); do srun true || echo failed; done"
     job = cluster.submit(script, FAST, GPU)
@@ -57,7 +57,7 @@ for util in 30 70; do srun --exact -n1 {GPU} --mem=200M gpu-load --util $util --
 wait"""
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_concurrent_steps_are_all_recorded(cluster):
     job = cluster.submit(CONCURRENT, FAST, "--gres=gpu:2", "-N1", "-n2")
     cluster.wait(job)
@@ -162,7 +162,7 @@ def test_a_site_that_runs_its_prolog_in_the_job(cluster):
         assert "Remove RunInJob" in cluster.run("pymon doctor").stdout
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_site_with_private_tmp_for_each_job(cluster):
     setting = {"JobContainerType": "job_container/tmpfs"}
     if RELEASE >= (25, 11):

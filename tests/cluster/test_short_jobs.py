@@ -27,7 +27,7 @@ def test_with_record_after_only_jobs_that_last_or_ask_are_recorded(cluster):
     assert leftovers(cluster) == []
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_jobs_that_end_together_on_a_loaded_node_are_all_sealed(cluster):
     burn = "for _ in $(seq $((20 * $(nproc)))); do timeout 90 yes >/dev/null & echo $!; done"
     wait = "until [ -e go ]; do sleep 1; done"

@@ -184,8 +184,9 @@ def test_pymon_log_in_a_container_that_sees_neither_the_settings_nor_the_recordi
 def test_srun_names_a_directory_that_cannot_be_made_and_its_rows_go_to_the_usual_one(cluster):
     done = cluster.run(f"srun {FAST} {GPU} -wc1 --gpu-monitor-dir=/scrach/me {LOAD}")
     assert "/scrach/me" in done.stderr and "waits on c1" in done.stderr
-    assert len(loaded_gpus(cluster, re.search(r"job (\d+)", done.stderr)[1])) == 1
+    cluster.wait(job := re.search(r"job (\d+)", done.stderr)[1])
     assert leftovers(cluster) == []
+    assert len(loaded_gpus(cluster, job)) == 1
 
 
 @pytest.mark.skipif(RELEASE < (25, 11), reason="namespace/linux came with Slurm 25.11")

@@ -35,7 +35,7 @@ def test_allow_alone_monitors_the_job_and_leads_each_steps_path_once(cluster):
     ]
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_without_allow_the_job_is_untouched(cluster):
     cases = {
         (FAST,): ["PYMON_STACKS=on"],
@@ -48,7 +48,7 @@ def test_without_allow_the_job_is_untouched(cluster):
     assert outputs(cluster, *jobs) == [[*setting, "unset"] for setting in cases.values()]
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_the_sites_default_holds_for_monitored_jobs_that_do_not_choose(cluster):
     cases = {
         (FAST,): ["PYMON_STACKS=allow", ALLOW],
@@ -60,7 +60,7 @@ def test_the_sites_default_holds_for_monitored_jobs_that_do_not_choose(cluster):
         assert outputs(cluster, *jobs) == list(cases.values())
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_a_very_long_path_is_never_cut_and_never_stops_the_job(cluster):
     measure = "srun --gpu-monitor-stacks=allow sh -c 'echo ${#PYTHONPATH}'"
     for length, added in ((100_000, len(ALLOW) + 1), (131_040, 0)):

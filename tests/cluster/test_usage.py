@@ -38,7 +38,7 @@ def test_an_admin_sees_every_user_and_what_went_unmonitored(cluster):
     assert own["skipped"]["private"]
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_prune_leaves_a_job_that_is_running_or_waits_to_run_again(cluster):
     place = ("--gpu-monitor-dir=to-prune", "--gres=gpu:1")
     done, again = (cluster.submit("sleep 2", FAST, *place) for _ in range(2))

@@ -39,7 +39,7 @@ def test_a_bad_limit_is_refused_before_the_command_runs(pymon, value):
     assert "15m,cancel" in done.stderr
 
 
-@pytest.mark.extended
+@pytest.mark.harm
 def test_an_idle_command_is_ended_with_all_that_it_started(pymon, gpus):
     script = "(trap '' TERM; exec sleep 600) & echo $!; sleep 600"
     run = pymon.start("run", "--idle=1m,cancel", "--report", "--", "sh", "-c", script)
