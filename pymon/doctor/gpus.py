@@ -36,7 +36,7 @@ def check_gpus(user: User, after_faults: bool) -> Iterator[Check]:
         # A home and a root of its own, so that the trial is not listed among the user's jobs.
         settings = Path(USER_FILE.replace("~", scratch))
         settings.parent.mkdir(parents=True)
-        settings.write_text('dir = "~"')
+        settings.write_text('dir = "~/"')
         if user and user.pw_uid != os.getuid():
             for path in (settings, *settings.parents[:3]):
                 os.chown(path, user.pw_uid, user.pw_gid)

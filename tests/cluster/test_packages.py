@@ -85,9 +85,7 @@ def test_the_debs_life(cluster, root):
 
     outliving = start_job()
     on_every_node("dpkg --remove slurm-pymon")
-    assert (
-        end(outliving, has_epilog=False) != ""
-    )  # Nothing was left to seal it, and it can still be read.
+    assert end(outliving, has_epilog=False) != ""  # Unsealed, and it can still be read.
     assert cluster.run("srun --gres=gpu:1 echo ran").stdout == "ran\n"
     left = "ls -d /usr/lib/pymon /usr/libexec/pymon /usr/share/pymon /etc/pymon/config.toml; true"
     assert set(on_every_node(left)) == {"/etc/pymon/config.toml\n"}

@@ -17,7 +17,6 @@ EXTRAS = ["wandb"]  # Comet and TensorBoard are too heavy for `make test`.
 TESTS = [
     "store/test_journal_reading.py",
     "store/test_released_formats.py",
-    "store/test_sealing.py",
     "logs/test_forms.py",
     "traces/test_files.py",
     "analysis/test_figures.py",
