@@ -32,7 +32,13 @@ def main():
     assert gpu.gpu_load_set_memory(MEMORY_MIB) == 0
 
     inputs = torch.randn(512, 16)
-    loader = DataLoader(TensorDataset(inputs, inputs.sum(1, True)), batch_size=16, num_workers=2)
+    # Only forked workers' CPU time is in this program's own account.
+    loader = DataLoader(
+        TensorDataset(inputs, inputs.sum(1, True)),
+        batch_size=16,
+        num_workers=2,
+        multiprocessing_context="fork",
+    )
     model = runner = torch.nn.Linear(16, 1)
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
