@@ -12,7 +12,7 @@ RUN mkdir -p /etc/mysql/conf.d \
  && apt-get update -qq \
  && apt-get install -qq --no-install-recommends eatmydata \
  && eatmydata apt-get install -qq --no-install-recommends \
-      gcc libc6-dev libslurm-dev make mariadb-server munge procps python3-venv \
+      e2fsprogs gcc libc6-dev libslurm-dev make mariadb-server munge procps python3-venv \
       slurm-client slurmctld slurmd slurmdbd \
  && apt-get clean && rm -rf /var/lib/apt/lists/*
 
