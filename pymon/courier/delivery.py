@@ -15,9 +15,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pymon.config import Config, expand, load_config
+from pymon.config import USER_FILE, Config, expand, load_config
 from pymon.courier.journal_copy import JournalCopy, Progress
-from pymon.recording import access, destination, files, layout, spool
+from pymon.recording import access, destination, files, layout, mounts, spool
 from pymon.recording.launch import Launch, python_command_line
 from pymon.slurm import environment
 
@@ -86,8 +86,7 @@ class Delivery:
         root = os.fsencode(self._job.chosen_root or expand("~"))
         purpose = f"destination-{binascii.crc32(root) % _DESTINATION_LOCKS}"
         with spool.turn(self._spool.parents[1], purpose, self._turn_timeout_s):
-            if self._job.launcher == "run" and environment.job_id():
-                self._await_server()
+            _await_servers(expand(USER_FILE), self.directory)
             directory = self._prepare(has_ended=end_ms is not None)
             # A sampler writes its node file before its journal, and they arrive in that order.
             journals = layout.streams_named_in(self._spool, layout.JOURNALS, layout.JOURNAL_SUFFIX)
@@ -112,16 +111,11 @@ class Delivery:
             _run("pymon.cli.job_report", [], job.to_environ())
         shutil.rmtree(self._spool, ignore_errors=True)
 
-    def _await_server(self) -> None:
-        """Wait out an NFS outage in a call that SIGKILL ends, as this courier is inside a job."""
-        for path in (expand("~"), self._job.run_directory or "/"):
-            with suppress(OSError):
-                os.statvfs(path)
-
     def _prepare(self, has_ended: bool) -> Path:
         if self.directory and self.directory.is_dir():
             return self.directory
         self.config = config = load_config()
+        _await_servers(config.root, destination.final_directory(self._job, config))
         self._copied.clear()  # The user may have removed the directory.
         usual = self._job._replace(chosen_root=None, run_directory=None)
         # All of a job's nodes must end up in one place.
@@ -190,6 +184,11 @@ class Delivery:
         with suppress(OSError), layout.watch_mark(directory).open("rb") as mark:
             if (changed := os.fstat(mark.fileno()).st_mtime_ns) != self._watch_mark:
                 self._watch_mark, self._watched_until = changed, time.monotonic() + _WATCHED_FOR_S
+
+
+def _await_servers(*paths: str | Path | None) -> None:
+    if environment.job_id():  # This courier is `pymon run`'s, inside a job.
+        mounts.await_servers(*(str(path) for path in paths if path))
 
 
 def _run(module: str, arguments: list[str], variables: dict[str, str]) -> None:

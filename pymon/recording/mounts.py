@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from pymon import procfs
@@ -18,6 +19,7 @@ class Mount(NamedTuple):
     kind: str
     source: str
     options: str
+    point: str = "/"
 
     @property
     def is_shared(self) -> bool:
@@ -52,6 +54,18 @@ def locate(path: str | os.PathLike[str]) -> Mount:
     return walked[-1][1]
 
 
+def await_servers(*paths: str) -> None:
+    """Wait until the file systems that hold these paths answer, in a call that SIGKILL ends.
+
+    A lookup that queues in the kernel behind another process's cannot be killed. So a process
+    inside a job calls this before any other work on a shared path.
+    """
+    for mount in set(map(locate, paths)):
+        if mount.is_shared:
+            with suppress(OSError):
+                os.statvfs(mount.point)
+
+
 def _mounts() -> dict[str, Mount]:
     """Return the mounts by mount point. A later one hides an earlier one."""
     mounts = {}
@@ -59,5 +73,5 @@ def _mounts() -> dict[str, Mount]:
         place, _, what = line.partition(" - ")
         if len(fields := what.split(" ")) == 3:
             point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), place.split(" ")[4])
-            mounts[point] = Mount(*fields)
+            mounts[point] = Mount(fields[0], fields[1], fields[2], point)
     return mounts

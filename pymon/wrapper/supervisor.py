@@ -15,8 +15,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar
 
-from pymon.config import Config, load_config, site_file
+from pymon.config import USER_FILE, Config, expand, load_config, site_file
 from pymon.errors import PymonError
+from pymon.recording import mounts
 from pymon.recording.launch import Launch, Notice, python_command_line
 from pymon.wrapper import command, ending, keeper, kernel, recording
 from pymon.wrapper.command import say
@@ -94,7 +95,8 @@ def main(request_descriptor: int) -> NoReturn:
         if run:
             shutil.rmtree(run.spool, ignore_errors=True)
             with contextlib.suppress(_ChildError):
-                _run_in_child(lambda: recording.discard(run.launch, run.config))
+                roots = [run.config.root, run.launch.run_directory or run.config.root]
+                _run_in_child(lambda: recording.discard(run.launch, run.config), touches=roots)
         os._exit(error.exit_code)
     relay = SignalRelay(pid, probe)
     command.release_inherited_descriptors()
@@ -116,12 +118,13 @@ def main(request_descriptor: int) -> NoReturn:
 def _begin(name: str, root: str, options: recording.Options) -> _Run | None:
     site = load_config(with_users_file=False)
     try:
-        config = _run_in_child(load_config)
+        config = _run_in_child(load_config, touches=[expand(USER_FILE)])
     except _ChildError:
         config = site
     launch, problems = recording.plan(root, options, config)
+    roots = [config.root, launch.chosen_root or config.root]
     try:
-        launch = _run_in_child(lambda: recording.claim(launch, name, config))
+        launch = _run_in_child(lambda: recording.claim(launch, name, config), touches=roots)
     except _ChildError:
         launch = recording.without_claim(launch, config)
     launch = launch._replace(root_pid=os.getpid())
@@ -227,15 +230,17 @@ def _report(launch: Launch) -> None:
         say(f"there is no report: {error}")
 
 
-def _run_in_child(work: Callable[[], _Result], keep: Collection[int] = ()) -> _Result:
-    """Fork, and return what `work` returns in the child. Raises _ChildError."""
+def _run_in_child(
+    work: Callable[[], _Result], touches: Sequence[str] = (), keep: Collection[int] = ()
+) -> _Result:
+    """Fork, and return what `work` returns there. It uses those paths. Raises _ChildError."""
     try:
         with open(kernel.memory_file("pymon-result"), "w+b") as file:
             parent = os.getpid()
             if (pid := os.fork()) == 0:
                 try:
                     kernel.die_with(parent)
-                    pickle.dump(_result_or_error(work, keep), file)
+                    pickle.dump(_result_or_error(work, touches, keep), file)
                     file.flush()
                 finally:
                     os._exit(0)
@@ -250,11 +255,14 @@ def _run_in_child(work: Callable[[], _Result], keep: Collection[int] = ()) -> _R
     return result
 
 
-def _result_or_error(work: Callable[[], _Result], keep: Collection[int]) -> _Result | _ChildError:
+def _result_or_error(
+    work: Callable[[], _Result], touches: Sequence[str], keep: Collection[int]
+) -> _Result | _ChildError:
     try:
         # A child that gets stuck must not keep the command's pipes open.
         command.redirect_to_null(*{0, 1, 2}.difference(keep))
         command.release_inherited_descriptors()
+        mounts.await_servers(*touches)
         return work()
     except Exception as error:
         return _ChildError(str(error) or type(error).__name__)
