@@ -185,8 +185,12 @@ def _wait_for(connection: socket.socket, event: int, timeout_s: float) -> None:
 
 
 def _step_age_s() -> float:
-    leader = procfs.read_stat(os.getsid(0))
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - leader.start_s if leader else float("inf")
+    """Go by the step's slurmstepd, which need not lead the session, or else by the session."""
+    first = procfs.read_stat(os.getppid())
+    while first and first.name != b"slurmstepd":
+        first = procfs.read_stat(first.parent)
+    first = first or procfs.read_stat(os.getsid(0))
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - first.start_s if first else float("inf")
 
 
 _outbox = _Outbox()

@@ -83,3 +83,12 @@ def test_a_driver_that_crashes_the_sampler_costs_only_that_gpu(cluster):
     assert sorted(late.gpu_index) == [1, 2, 3]
     assert {"sampler_restarted", "gpu_skipped"} <= set(table(cluster, job, "events").kind)
     assert leftovers(cluster) == []
+
+
+def test_a_mark_on_the_first_line_waits_for_a_python_that_starts_slowly(cluster):
+    slow = '#!/bin/sh\nsleep 1\nexec /opt/pymon/bin/python "$@"\n'
+    cluster.run("cat >/home/.slow; chmod 755 /home/.slow", user="root", input=slow)
+    plugin = "optional /usr/local/lib/slurm/gpu_monitor.so python=/home/.slow"
+    with cluster.configured(plugstack=plugin):
+        cluster.wait(job := cluster.submit("pymon mark first; sleep 2", FAST))
+    assert list(table(cluster, job, "marks").text) == ["first"]
