@@ -10,7 +10,6 @@ from pymon.recording.tail import Cells, JournalEnds
 from pymon.store.undelivered import overdue_after_s
 
 RECENT_S = 120.0
-# A journal is flushed about every 15 s, and until then other hosts may not see its rows.
 _MOST_BYTES = 512 << 10  # About a quarter of an hour of eight GPUs, at the usual interval
 _LONGEST_GAP_S = 1.0  # Between two rows. More is unobserved time, which is not idle time.
 _COLUMNS = (
