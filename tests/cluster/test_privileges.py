@@ -116,6 +116,11 @@ trap '' TERM HUP INT PIPE
 sleep 1234 &
 exec sleep 1234
 """
+# Under cgroup v1, slurmstepd's children lie in the job's cgroups, and not in the step's.
+IN_THE_JOB = (
+    "for pid in $(pgrep -u user1); do "
+    "grep -Eqs '/(job|step)_' /proc/$pid/cgroup && ps -o stat=,args= $pid; done | grep -v ^Z"
+)
 # Slurm runs this as root once a step's last task_exit hook has returned, and before it cleans up.
 WITNESS = """
 #include <slurm/spank.h>
@@ -123,12 +128,10 @@ WITNESS = """
 SPANK_PLUGIN(witness, 1)
 int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 {
-    (void)!system("{ echo checked; for pid in $(pgrep -u user1); do "
-                  "grep -qs /step_ /proc/$pid/cgroup && ps -o stat=,args= $pid; "
-                  "done | grep -v ^Z; } >>/run/witness");
+    (void)!system("{ echo checked; LIST; } >>/run/witness");
     return 0;
 }
-"""
+""".replace("LIST", IN_THE_JOB)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def test_no_child_outlives_its_steps_last_task_exit(cluster, setting):
     as_root(cluster, "rm -f /run/witness")
     plugins = f"optional /usr/local/lib/slurm/gpu_monitor.so {setting}\noptional /home/.witness.so"
     with cluster.configured(slurm={"PrologFlags": ""}, plugstack=plugins):
-        job = cluster.submit("sleep 2; ps -u user1 -o args=", FAST, "-wc1")
+        job = cluster.submit(f"sleep 2; {IN_THE_JOB}", FAST, "-wc1")
         assert cluster.state(job) == "COMPLETED"
         assert ("sleep 1234" if setting else "pymon.sampler") in cluster.output(job)
         assert as_root(cluster, "cat /run/witness") == "checked\n"
