@@ -42,12 +42,12 @@ srun gpu-load --util 30 --seconds 4 : gpu-load --util 70 --seconds 4"""
 @pytest.mark.parametrize("steps", [20, pytest.param(200, marks=pytest.mark.harm)])
 def test_many_short_steps_share_one_sampler(cluster, steps):
     script = f"{AWAIT_SAMPLER} for _ in $(seq {steps}); do srun true || echo failed; done"
-    job = cluster.submit(script, FAST, GPU)
+    job = cluster.submit(f"{script}; sleep 2", FAST, GPU)  # The steps may take under two ticks.
     cluster.wait(job, timeout=600)
     assert cluster.output(job) == ""
     assert len(cluster.run(f"ls {ROOT}/{job}/gpu").stdout.split()) == 1
     rows = table(cluster, job, "gpu")
-    assert rows.duration_s[:-1].median() == pytest.approx(0.5, abs=0.05)
+    assert rows.duration_s[1:-1].median() == pytest.approx(0.5, abs=0.05)
     assert rows.duration_s.sum() <= summary(cluster, job)["job"]["elapsed_s"] + 1
     assert leftovers(cluster) == []
 
