@@ -12,6 +12,8 @@ _PR_SET_NAME = 15
 
 # pymon's own processes, which the sampler must not count as the job's
 SAMPLER_NAME, KEEPER_NAME, COURIER_NAME = b"pymon-sampler", b"pymon-keeper", b"pymon-courier"
+AGENT_NAME, PORTS_NAME = b"pymon-agent", b"pymon-ports"
+MONITOR_NAMES = (SAMPLER_NAME, KEEPER_NAME, COURIER_NAME, AGENT_NAME, PORTS_NAME)
 # `pymon run`'s signal probe is this program, with only this variable in its environment. A job
 # can run through an upgrade, so a new sampler must still recognise an older release's probe.
 SIGNAL_PROBE_PROGRAM, SIGNAL_PROBE_VARIABLE = "cat", "PYMON_WITNESS"
@@ -115,6 +117,17 @@ def owner(pid: int) -> int | None:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return None
+
+
+def is_supervisor(pid: int, stat: Stat) -> bool:
+    """Recognise the process of a `pymon run` that waits for its command."""
+    return stat.name == b"pymon" and read_list(f"/proc/{pid}/cmdline").endswith(b"\0pymon\0run\0")
+
+
+def offer_to_oom_killer() -> None:
+    """Have the kernel kill this process or its children, rather than the job's, for lack of RAM."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def detach_from_jobs_signals(name: bytes, command_line: bytes) -> None:

@@ -20,10 +20,11 @@ _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 def main() -> "NoReturn":
     name = next((word for word in sys.argv[1:] if word != "--"), None)
+    is_in_script = name == "tee" or (name == "attach" and "SLURM_JOB_ID" in os.environ)
     if name == "run":
         block_signals()
-    # Without a pipe, someone is trying `pymon tee` by hand, and Ctrl-C has to end it.
-    elif name in ("mark", "params") or (name == "tee" and not os.isatty(0)):
+    # Without a pipe, someone is trying `pymon tee` or `attach` by hand, and Ctrl-C has to end it.
+    elif name in ("mark", "params") or (is_in_script and not os.isatty(0)):
         _ignore_signals()
 
     from pymon.wrapper.kernel import set_process_name

@@ -24,6 +24,7 @@ _COMMANDS = {
     "usage": ("usage", "Add up many jobs, and rank them by lost GPU-hours."),
     "list": ("recordings", "List your recorded jobs, newest first."),
     "path": ("recordings", "Print the directory that holds a job's Parquet files."),
+    "attach": ("in_job", "Record a running Slurm job, without the plugin."),
     "run": ("in_job", "Run a command and record it, with or without Slurm."),
     "mark": ("in_job", "Label this moment on the job's timeline."),
     "params": ("in_job", "Record the job's settings, for `pymon compare`."),
@@ -88,7 +89,8 @@ def _group() -> None:
     """Where a Slurm job's GPU-hours went, and what to change.
 
     \b
-    Record a job:  sbatch --gpu-monitor job.sh
+    Record a job:  put `pymon attach` in its script, or use sbatch --gpu-monitor
+    A running one: pymon attach JOB
     Or a command:  pymon run -- python train.py
     Then:          pymon summary, or just: pymon JOB
     """

@@ -1,4 +1,4 @@
-"""Defines the commands that run inside a job: `run`, `mark`, `params` and `tee`."""
+"""Defines the commands that run inside a job: `attach`, `run`, `mark`, `params` and `tee`."""
 
 import os
 import select
@@ -14,7 +14,10 @@ from pymon.cli import block_signals
 from pymon.cli.options import not_empty
 from pymon.errors import UsageError
 from pymon.number_text import COMMA, POINT
+from pymon.slurm import environment
 from pymon.wrapper.command import fill_closed_streams, say
+
+_Command = Callable[..., None]
 
 _DECIMAL_MARKS = {"point": POINT, "comma": COMMA}
 
@@ -38,9 +41,7 @@ def _check_idle_rule(context: click.Context, parameter: click.Parameter, text: s
     return text
 
 
-# Whatever follows the command's name is the command's, with or without `--`.
-@click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option(
+_interval_option = click.option(
     "--interval",
     "interval_ms",
     default=f"{interval.DEFAULT_MS // 1000}s",
@@ -49,7 +50,7 @@ def _check_idle_rule(context: click.Context, parameter: click.Parameter, text: s
     callback=_parse_interval,
     help="Time between samples, such as 500ms, 1.5s or 2m.",
 )
-@click.option(
+_root_option = click.option(
     "--dir",
     "root",
     metavar="PATH",
@@ -57,29 +58,91 @@ def _check_idle_rule(context: click.Context, parameter: click.Parameter, text: s
     shell_complete=click.Path(file_okay=False).shell_complete,
     help="Store the recording under PATH.",
 )
+
+
+def _stacks_option(advice: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--stacks",
+        type=click.Choice(["on", "off", "allow"]),
+        default="on",
+        show_default=True,
+        help=f"Sample Python stacks, to name the lines that GPUs waited for. {advice}",
+    )
+
+
+def _idle_option(noun: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--idle",
+        default="off",
+        metavar="TIME[,cancel]",
+        callback=_check_idle_rule,
+        help=f"Warn when all of the {noun}'s GPUs have been idle or hung for TIME, such as 15m. "
+        f"With cancel, then end the {noun}.",
+    )
+
+
+class _AttachCommand(click.Command):
+    """Exits with 0 in a job even after invalid options: `set -e` would end the script."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if not environment.job_id():
+                raise
+            say(f"the job runs, but is not recorded: {error.format_message()}")
+            raise click.exceptions.Exit(0) from None
+
+
+@click.command("attach", cls=_AttachCommand)
+@click.argument("job", required=False)
+@_interval_option
+@_root_option
+@_stacks_option("Where the kernel forbids that, only `pymon run` can allow it.")
+@click.option("--report", is_flag=True, help="End a batch job's output with its summary.")
+@_idle_option("job")
+def attach_command(
+    job: str | None, interval_ms: int, root: str | None, stacks: str, report: bool, idle: str
+) -> None:
+    """Record all nodes of a running Slurm job until it ends. It needs no plugin.
+
+    Without JOB, it is a line near the top of a batch script. It then returns at once, always
+    exits with 0, and does nothing where the plugin records the job already. With JOB, it
+    records a running job of yours from now on, also after you log out.
+
+    \b
+      pymon attach --interval 2s --report
+      pymon attach 4711 && pymon watch 4711
+    """
+    from pymon.wrapper import attaching
+    from pymon.wrapper.recording import Options
+
+    options = Options(interval_ms, stacks, idle, report)
+    if environment.job_id() and job in (None, environment.job_id()):
+        attaching.attach_own_job(root or "", options)
+    elif job is None:
+        raise click.UsageError(
+            "This is not inside a Slurm job. Give a running job's id, as in `pymon attach 4711`, "
+            "or record a command with `pymon run -- COMMAND`."
+        )
+    else:
+        for line in attaching.attach_by_id(job, root or "", options):
+            click.echo(line)
+
+
+# Whatever follows the command's name is the command's, with or without `--`.
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@_interval_option
+@_root_option
 @click.option(
     "--name",
     metavar="NAME",
     callback=not_empty,
-    help="The name to show in `pymon list`.  [default: the program's name]",
+    help="The name to show in `pymon list`.  [default: the job's, or the program's]",
 )
-@click.option(
-    "--stacks",
-    type=click.Choice(["on", "off", "allow"]),
-    default="on",
-    show_default=True,
-    help="Sample Python stacks, to name the lines that GPUs waited for. "
-    "Where the kernel forbids that, use allow, which adds to PYTHONPATH.",
-)
+@_stacks_option("Where the kernel forbids that, use allow, which adds to PYTHONPATH.")
 @click.option("--report", is_flag=True, help="End standard error with the command's summary.")
-@click.option(
-    "--idle",
-    default="off",
-    metavar="TIME[,cancel]",
-    callback=_check_idle_rule,
-    help="Warn when all of the command's GPUs have been idle or hung for TIME, such as 15m. "
-    "With cancel, then end the command.",
-)
+@_idle_option("command")
 @click.argument(
     "arguments", nargs=-1, metavar="-- COMMAND [ARGS]...", type=click.Path(readable=False)
 )

@@ -34,14 +34,15 @@ class _Report:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._job_id = launch.job_id
+        self._is_of_job = launch.has_plugin or launch.launcher == "attach"
         self._writing = threading.Lock()  # It is never released, so that only one text is written.
         self._cgroup: JobCgroup | None = None
-        if launch.launcher == "run" and (slurm_id := environment.job_id()):
+        if not launch.has_plugin and (slurm_id := environment.job_id()):
             self._cgroup = find_job_cgroup(slurm_id)
 
     def run(self) -> None:
         config = load_config()
-        find = ending.ending_run if self._launch.launcher == "run" else ending.ending_job
+        find = ending.ending_job if self._is_of_job else ending.ending_run
         if not (recordings := find(self._launch, config)):
             return
         self._job_id = recordings[0].job.id
@@ -55,11 +56,11 @@ class _Report:
                 stack.enter_context(spool.turn(found.parents[1], "reporting", math.inf))
             text, verdict = _summarize(recordings, config, to_file=bool(self._launch.report_file))
         self._write(f"\n{text}\n")
-        if config.verdict_in_comment and self._launch.launcher != "run":
+        if config.verdict_in_comment and self._is_of_job:
             _set_comment(self._job_id, verdict)
 
     def give_up(self, reason: str) -> NoReturn:
-        who = "pymon" if self._launch.launcher == "run" else "gpu-monitor"
+        who = "gpu-monitor" if self._launch.has_plugin else "pymon"
         line = f"there is no report, as {escape(reason)}. See: pymon summary {self._job_id}"
         self._write(f"{who}: {line}\n")
         os._exit(1)

@@ -73,7 +73,7 @@ class Delivery:
             files.write_json(self._spool / ADDRESS_FILE, address)
 
     def note_end(self, job: Launch, end_ms: int) -> None:
-        """Mark the end in the spool, unless `pymon run` has. `job` may now name a report's file."""
+        """Mark the end in the spool, unless a `Recorder` has. `job` may now ask for a report."""
         self._job = job
         self.write_address()
         with suppress(OSError):
@@ -90,6 +90,11 @@ class Delivery:
             directory = self._prepare(has_ended=end_ms is not None)
             # A sampler writes its node file before its journal, and they arrive in that order.
             journals = layout.streams_named_in(self._spool, layout.JOURNALS, layout.JOURNAL_SUFFIX)
+            if self._job.launcher == "attach" and not self._copied and end_ms is None:
+                # An earlier agent of this job may have ended here.
+                layout.end_marker(directory, self._job.node, self._job.attempt).unlink(
+                    missing_ok=True
+                )
             self._exchange_job_files(directory)
             self._copy(
                 directory, [each.node_file for each in layout.described_streams(self._spool)]
@@ -160,7 +165,7 @@ class Delivery:
                 self._copied[path] = content
 
     def _copy_journal(self, stream: layout.Stream, directory: Path, has_ended: bool) -> None:
-        before = self._progress.get(stream.name, Progress(stream.start_ms))
+        before = self._progress.get(stream.name) or Progress(self._free_number(stream, directory))
         copy = JournalCopy(stream, directory, before)
         try:
             copy.catch_up(has_ended)
@@ -170,6 +175,18 @@ class Delivery:
                 with suppress(OSError):
                     files.write_json(self._spool / _PROGRESS_FILE, {"journals": self._progress})
                     copy.free_delivered()
+
+    def _free_number(self, stream: layout.Stream, directory: Path) -> int:
+        """Keep the metrics of a job that is attached to again off those that it has already."""
+        if not stream.is_shared or self._job.launcher != "attach":
+            return stream.start_ms
+        own = (
+            each
+            for each in layout.list_streams(directory)
+            if (each.node, each.attempt) == (stream.node, stream.attempt)
+        )
+        taken = {each.start_ms for each in own}
+        return min(set(range(len(taken) + 1)) - taken)
 
     def _mark_end(self, directory: Path, end_ms: int) -> None:
         """The marker goes last: it tells readers that nothing more will come from this node."""
@@ -187,7 +204,7 @@ class Delivery:
 
 
 def _await_servers(*paths: str | Path | None) -> None:
-    if environment.job_id():  # This courier is `pymon run`'s, inside a job.
+    if environment.job_id():  # Only the plugin's courier is outside its job.
         mounts.await_servers(*(str(path) for path in paths if path))
 
 

@@ -1,4 +1,4 @@
-"""Talks to whatever started the courier: the plugin, or `pymon run`. See docs/architecture.md."""
+"""Talks to whatever started the courier: the plugin, or a `Recorder`. See docs/architecture.md."""
 
 import contextlib
 import fcntl
@@ -18,16 +18,16 @@ _AWAIT_USER_S = 10.0
 
 class Link:
     def __init__(self) -> None:
-        self.is_run = Launch.from_environ().launcher == "run"
+        self._has_plugin = Launch.from_environ().has_plugin
         self._pipe_closed = False
         os.set_blocking(_NOTICES, False)
-        if not self.is_run:
+        if self._has_plugin:
             os.set_inheritable(_VARIABLES, False)
 
     def launch(self) -> Launch:
         """Describe the job, with the variables that its steps have added to its record by now."""
         deadline = time.monotonic() + _AWAIT_USER_S
-        while not self.is_run:
+        while self._has_plugin:
             for entry in os.pread(_VARIABLES, _LARGEST_RECORD, 0).split(b"\0")[:-1]:
                 name, _, value = entry.partition(b"=")
                 os.environb.setdefault(name, value)
@@ -37,8 +37,8 @@ class Link:
         return Launch.from_environ()
 
     def has_ended(self) -> bool:
-        """The epilog removes the job's record. `pymon run` closes its pipe, also by dying."""
-        return self._pipe_closed if self.is_run else os.fstat(_VARIABLES).st_nlink == 0
+        """The epilog removes the job's record. A `Recorder` closes its pipe, also by dying."""
+        return os.fstat(_VARIABLES).st_nlink == 0 if self._has_plugin else self._pipe_closed
 
     def wait(self, timeout_s: float) -> bool:
         """Return whether a request came: to deliver now, or to look whether the job has ended."""
@@ -57,7 +57,7 @@ class Link:
         self.send(Notice.WARNING, text)
 
     def release(self) -> None:
-        """Let the epilog or `pymon run` go on."""
+        """Let the epilog or the `Recorder` go on."""
         self.send(Notice.RELEASED)
         fcntl.flock(_REQUESTS, fcntl.LOCK_UN)
 

@@ -86,7 +86,7 @@ def _has_ended(directory: Path, job: Launch) -> bool:
     """Tell whether anything can still write to a spool that has no courier."""
     if layout.end_marker(directory, job.node, job.attempt).exists():
         return True
-    if job.launcher == "run":
+    if not job.has_plugin:
         is_alive = job.root_pid and procfs.read_stat(job.root_pid)
         return not is_alive
     first_process = procfs.read_stat(1)

@@ -52,7 +52,7 @@ def check_staff(user: Account | None, config: Config, cluster: str | None) -> It
         detail = "Staff access was not tried, because that needs a user's recording."
         yield Check("group", "skipped", detail, "Name one: pymon doctor --user NAME")
         return
-    launch = Launch(layout.run_id(None, f"doctor-{os.urandom(4).hex()}", None))
+    launch = Launch(layout.run_id(None, f"doctor-{os.urandom(4).hex()}"))
     launch = launch._replace(cluster=cluster or layout.NO_CLUSTER)
     try:
         probe = _Probe(*_call_as(user, partial(_plan, launch)))

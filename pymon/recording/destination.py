@@ -12,6 +12,7 @@ from pymon.recording.launch import Launch
 
 # Well beyond what OverTimeLimit, a suspension or a raised limit adds to most jobs
 _LONGEST_OVERRUN_MS = 30 * 86_400_000
+_CLOCKS_DIFFER_MS = 60_000
 
 
 def final_directory(job: Launch, config: Config) -> Path:
@@ -22,6 +23,12 @@ def final_directory(job: Launch, config: Config) -> Path:
     if job.chosen_root:
         root = os.path.join(job.work_dir or expand("~"), expand(job.chosen_root))
     return layout.job_directory(root, job.cluster, job.job_id)
+
+
+def find_directory(config: Config, cluster: str, job_id: str) -> Path:
+    """Return where a job's recording is, if it has one."""
+    place = (config.root, cluster, job_id)
+    return layout.read_pointer(layout.pointer_file(*place)) or layout.job_directory(*place)
 
 
 def prepare_directory(job: Launch, config: Config) -> Path:
@@ -35,7 +42,30 @@ def prepare_directory(job: Launch, config: Config) -> Path:
     _make_job_directory(directory, job, config)
     with contextlib.suppress(OSError):
         pending.replace(pointer)
+    if job.slurm_id and job.slurm_id != job.job_id:
+        with contextlib.suppress(OSError):
+            _set_first_command_apart(find_directory(config, job.cluster, job.slurm_id), job)
     return directory
+
+
+def _set_first_command_apart(directory: Path, later: Launch) -> None:
+    """Make a job's recording that of its first `pymon run`, now that the job has another.
+
+    The directory keeps its name: the command has been told it, and a courier may still write there.
+    """
+    paths = list(layout.job_files(directory).values())
+    first = files.read_json_or_empty(paths[-1]).get("command") if paths else None
+    if not isinstance(first, dict):
+        return
+    streams = layout.described_streams(directory)
+    here = (stream.node_file for stream in streams if stream.node == streams[0].node)
+    if any(files.read_json_or_empty(path).get("launch") != "run-job" for path in here):
+        return  # `pymon attach` or the plugin has added to it.
+    if later.job_id.startswith(first["id"]):  # Both began in one second.
+        first["id"] = first["raw_id"] = f"{first['id']}-1"
+    for path in paths:
+        own = files.read_json_or_empty(path).get("command") or {}
+        files.write_json(path, own | {key: first[key] for key in ("id", "raw_id")})
 
 
 def _make_job_directory(directory: Path, job: Launch, config: Config) -> None:
@@ -96,7 +126,8 @@ def _start_of_earlier_job(directory: Path, job: Launch) -> int | None:
         if (stream.node, stream.attempt) == (layout.safe_name(job.node), 0)
     ]
     # Monitoring begins once for each node and attempt, so another beginning here is another job's.
-    beginnings = _numbers([node for node in here if node.get("launch") != "run"], "began_ms")
+    plugins = [node for node in here if Launch(launcher=node.get("launch")).has_plugin]
+    beginnings = _numbers(plugins, "began_ms")
     if job.began_ms in beginnings:
         return None
     markers = layout.numbered_files(directory / layout.ENDED).values()
@@ -104,7 +135,9 @@ def _start_of_earlier_job(directory: Path, job: Launch) -> int | None:
     # A job whose nodes all died has no end marker, but cannot long outlive its time limit.
     limits_s = _numbers([files.read_json_or_empty(layout.job_file(directory, 0))], "time_limit_s")
     latest_ends = [max(starts) + s * 1000 + _LONGEST_OVERRUN_MS for s in limits_s if starts]
-    over = any(times and max(times) < job.began_ms for times in (ends, beginnings, latest_ends))
+    # An agent's beginning is the job's, by the controller's clock.
+    began_ms = job.began_ms - (_CLOCKS_DIFFER_MS if job.has_agent else 0)
+    over = any(times and max(times) < began_ms for times in (ends, beginnings, latest_ends))
     return min(starts or ends) if over else None
 
 

@@ -1,4 +1,4 @@
-"""Defines the socket on which a job's processes send metrics and marks to their sampler."""
+"""Defines the sockets on which a job's processes reach their node's sampler, or its agent."""
 
 import binascii
 import os
@@ -20,6 +20,11 @@ def address(recording: str, node: str) -> bytes:
     """Make the address, from a Slurm job's raw id or the directory of a `pymon run`."""
     checksum = binascii.crc32(os.fsencode(f"{node}\0{recording}"))
     return b"\0pymon-1.%s.%08x" % (os.fsencode(os.path.basename(recording))[:80], checksum)
+
+
+def agent_address(slurm_id: str, node: str, key: str = "") -> bytes:
+    """Make the address of the job's agent. With a key, it is that of one command's."""
+    return address(f"agent-{slurm_id}", f"{node}\0{key}")
 
 
 def is_own_user(connection: socket.socket) -> bool:

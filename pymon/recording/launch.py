@@ -1,4 +1,4 @@
-"""Defines how the plugin or `pymon run` starts the sampler and the courier: `PYMON_*` variables."""
+"""Defines how the sampler and the courier are started: `PYMON_*` variables."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pymon.config import Config, host_name
 from pymon.interval import DEFAULT_MS, IdleRule, parse_idle_rule
 from pymon.number_text import whole_number
-from pymon.recording.layout import NO_CLUSTER
+from pymon.recording.layout import NO_CLUSTER, parse_id
 
 # What `pymon run` sets for its command: the recording's directory
 RUN_DIRECTORY_VARIABLE = "PYMON_JOB_DIR"
@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     attempt: int = 0
     began_s: int = 0
     interval_ms: int = DEFAULT_MS
-    launcher: str | None = None  # "extern", "step" or "run"
+    launcher: str | None = None  # See `has_plugin` and `has_agent`. "run" is neither.
     unasked: bool = False
     stacks: str = "on"  # Or "off", or "allow" if the job's Python processes permit the reading
     idle: str | None = None  # The user's limit on idle time. None leaves it to the site.
@@ -65,9 +65,39 @@ class Launch(NamedTuple):
     def began_ms(self) -> int:
         return self.began_s * 1000
 
+    @property
+    def has_agent(self) -> bool:
+        """Whether an agent records the whole job here: until it ends, or while a command runs."""
+        return self.launcher in ("attach", "run-job")
+
+    @property
+    def has_plugin(self) -> bool:
+        """Whether the plugin started this, in the "extern" or another "step"."""
+        return self.launcher != "run" and not self.has_agent
+
+    @property
+    def command_pid(self) -> int | None:
+        """The process whose descendants are recorded, unless the whole job is."""
+        return None if self.has_agent else self.root_pid
+
+    @property
+    def slurm_id(self) -> str | None:
+        parsed = parse_id(self.job_id)
+        return parsed.slurm_id if parsed else None
+
+    @property
+    def recorded_nodes(self) -> list[str]:
+        """The nodes of a recording that is not the plugin's."""
+        return self.step_nodes.split(",") if self.step_nodes else [self.node]
+
+    @property
+    def guards_command(self) -> bool:
+        """Whether the guard acts on a command, through `pymon run`, rather than on the job."""
+        return self.launcher in ("run", "run-job") and len(self.recorded_nodes) == 1
+
     def idle_rule(self, site: Config) -> IdleRule | None:
         """Return the job's own rule, or else the site's. Whoever took it has checked its length."""
-        default = "off" if self.launcher == "run" else site.idle
+        default = site.idle if self.has_plugin else "off"
         return parse_idle_rule(self.idle or default, shortest_ms=1)
 
     @classmethod

@@ -45,9 +45,14 @@ def parse_id(name: str) -> RecordingId | None:
     return None
 
 
-def run_id(slurm_id: str | None, stamp: str, rank: int | None) -> str:
-    """Make the id of a `pymon run`. With the rank in it, tasks do not compete for one name."""
-    return "-".join(filter(None, [slurm_id, "run", stamp, None if rank is None else f"r{rank}"]))
+def run_id(slurm_id: str | None, stamp: str) -> str:
+    """Make the id of one command's recording."""
+    return f"{slurm_id}-run-{stamp}" if slurm_id else f"run-{stamp}"
+
+
+def with_rank(command_id: str, rank: int | None) -> str:
+    """Keep tasks that are recorded one by one from competing for a name."""
+    return command_id if rank is None else f"{command_id}-r{rank}"
 
 
 def is_run_in(name: str, slurm_id: str) -> bool:

@@ -1,6 +1,5 @@
 """Runs the sampler: `python -I -m pymon.sampler`. docs/architecture.md has the keeper protocol."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -14,6 +13,7 @@ def main() -> None:
     # These imports take most of the start-up time, so the name and the signals come first.
     gc.disable()  # Modules make many objects, and no garbage.
     from pymon.recording.launch import Launch
+    from pymon.sampler.keeper_link import stand_by_for_agent
     from pymon.sampler.loop import Loop
 
     gc.freeze()
@@ -24,8 +24,9 @@ def main() -> None:
     if launch.launcher != "run":
         # Slurm lowers the job's limit for a moment as a step starts. If that takes a victim, it
         # must be the sampler, which is restarted.
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")
+        procfs.offer_to_oom_killer()
+    if launch.has_plugin and not stand_by_for_agent(launch):
+        os._exit(0)
     Loop(launch).run()
     # Skip nvmlShutdown and exit handlers: they hang on a faulty GPU, and the kernel cleans up.
     os._exit(0)

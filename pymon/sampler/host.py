@@ -37,9 +37,9 @@ class HostSource(Source):
         self._processes, self._log = processes, log
         self._ram_moved_at, self._ram_then = -math.inf, 0
         self._is_behind = False
-        # `pymon run` records one command, and the job's cgroup may hold others.
-        self._job_cgroup, cgroup = job_cgroup, None if launch.root_pid else job_cgroup
-        # Only under `pymon run` does pymon's own RAM count against the job's limit.
+        # Where one command is recorded by itself, the job's cgroup may hold others.
+        self._job_cgroup, cgroup = job_cgroup, None if launch.command_pid else job_cgroup
+        # Only without the plugin does pymon's own RAM count against the job's limit.
         self._weigh_monitor_at = 0.0 if launch.root_pid and job_cgroup else math.inf
         self._cpu_cgroup = cgroup if cgroup and cgroup.cpu_s() is not None else None
         self._ram: CgroupRam | ProcessRam
@@ -51,7 +51,7 @@ class HostSource(Source):
         limit = launch.ram_limit or (cgroup.memory_limit() if cgroup else None)
         source = f"cgroup_v{cgroup.version}" if cgroup and not self._sums_processes else "processes"
         self._description: Row = {
-            "cpus": len(os.sched_getaffinity(0)) if launch.root_pid else _cpus_on_node(launch),
+            "cpus": len(os.sched_getaffinity(0)) if launch.command_pid else _cpus_on_node(launch),
             "ram_limit_mib": limit // _MIB if limit else None,
             "host_source": source,
         }
@@ -95,8 +95,8 @@ class HostSource(Source):
             self.poll(tick.now)
             return
         self._report_oom_kills()
-        self._update_ram(tick.now)
         self._weigh_monitor(tick.now)
+        self._update_ram(tick.now)
         totals, base, duration_s = self._totals(), self._base, tick.now - self._row_start
         row: Row = {
             "duration_s": round(duration_s, 3),
@@ -141,6 +141,8 @@ class HostSource(Source):
             self._weigh_monitor_at = 2 * now
             held = sum(map(_proportional_share, self._processes.pymons_own))
             self._description["monitor_ram_mib"] = round(held / _MIB) or None
+            if isinstance(self._ram, CgroupRam):
+                self._ram.monitor_bytes = held
 
     def _report_oom_kills(self) -> None:
         if self._job_cgroup and (kills := self._job_cgroup.new_oom_kills()):
@@ -167,6 +169,7 @@ class CgroupRam:
         self.peak = 0
         self._charged_peak = cgroup.memory_charged_peak()
         self._cache = self._io = 0
+        self.monitor_bytes = 0  # Of all of pymon's processes, where they have been weighed
         self.update()
 
     def update(self) -> None:
@@ -174,8 +177,8 @@ class CgroupRam:
         if used is None:
             self.used = None
             return
-        sampler_bytes = 0
-        if self._cgroup.counts_our_memory:
+        sampler_bytes = self.monitor_bytes
+        if self._cgroup.counts_our_memory and not sampler_bytes:
             sampler_bytes = _kib(procfs.read("/proc/self/status"), b"RssAnon:")
         self.used = max(used - sampler_bytes, 0)
         self.peak = max(self.peak, self.used, self._peak_since_update(used) - sampler_bytes)

@@ -37,8 +37,8 @@ def find_job_processes(
     launch: Launch, cgroup: JobCgroup | None, start_since_boot_s: float
 ) -> "JobProcesses":
     """Track the cgroup's processes, or else the descendants of `pymon run` or of slurmstepd."""
-    root_pid = launch.root_pid
-    list_pids: Callable[[], set[int]] = _Descendants(root_pid, launch.job_id).pids
+    root_pid = launch.command_pid
+    list_pids: Callable[[], set[int]] = _Descendants(root_pid, launch.slurm_id or "").pids
     # If /proc is another PID namespace's, neither `root_pid` nor the cgroup's pids are valid in it.
     proc_is_ours = procfs.own_pid() == os.getpid()
     if root_pid and not proc_is_ours:
@@ -74,7 +74,9 @@ class JobProcesses:
     @property
     def pymons_own(self) -> list[int]:
         known = self._known.items()
-        return [pid for pid, each in known if each.role == MONITOR or pid == self._root_pid]
+        return [
+            pid for pid, each in known if each.role != WORKER and each.stat.name != b"slurmstepd"
+        ]
 
     def update(self) -> None:
         cpu_before = time.thread_time()
@@ -132,12 +134,12 @@ class JobProcesses:
         return Process(stat, role, (stat.children_cpu, *io))
 
     def _role(self, pid: int, stat: procfs.Stat) -> int:
-        if pid == self._root_pid or stat.name == b"slurmstepd":
+        if pid == self._root_pid or stat.name == b"slurmstepd" or procfs.is_supervisor(pid, stat):
             return REAPER
         parent = self._known.get(stat.parent)
         ours = (
             self._own_pid in (pid, stat.parent)
-            or stat.name in (procfs.SAMPLER_NAME, procfs.KEEPER_NAME, procfs.COURIER_NAME)
+            or stat.name in procfs.MONITOR_NAMES
             or (parent is not None and parent.role == MONITOR)
             or procfs.is_signal_probe(pid, stat)
             or _is_extern_placeholder(pid, stat)

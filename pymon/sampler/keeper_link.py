@@ -10,12 +10,15 @@ import threading
 from collections.abc import Callable
 
 from pymon import procfs
+from pymon.recording import inbox
 from pymon.recording.journal import escape
+from pymon.recording.launch import Launch
 
 _LONGEST_LINE = 2000  # Within PIPE_BUF, so that threads' lines do not mix.
 _PAGE_DESCRIPTOR = 3
 _PAGE_SIZE = 4096
 _SLOT_SIZE = 64
+_STAND_BY_S = 2.0
 
 
 def send(word: str, text: str = "") -> None:
@@ -37,6 +40,24 @@ def start_thread(work: Callable[[], None]) -> None:
 
     # From Python 3.14 on, the name also shows in `ps` and `top`.
     threading.Thread(target=run, name=procfs.SAMPLER_NAME.decode(), daemon=True).start()
+
+
+def stand_by_for_agent(launch: Launch) -> bool:
+    """Wait while `pymon attach` or `pymon run` makes the job's recording here. False means stop."""
+    while _agent_records(launch):
+        send("alive", f"{10 * _STAND_BY_S:g}")
+        if select.select([0], [], [], _STAND_BY_S)[0] and not os.read(0, 4096):
+            return False
+    return True
+
+
+def _agent_records(launch: Launch) -> bool:
+    with contextlib.suppress(OSError), inbox.new_socket() as agent:
+        agent.connect(inbox.agent_address(launch.job_id, launch.node))
+        agent.settimeout(5 * _STAND_BY_S)
+        if inbox.is_own_user(agent):
+            return os.path.basename(agent.recv(inbox.LARGEST_MESSAGE)) == launch.job_id.encode()
+    return False
 
 
 class Listener:

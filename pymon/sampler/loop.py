@@ -48,7 +48,7 @@ class Recorder:
             message = f"The sampler was restarted: {launch.restart_reason or 'it stopped'}"
             log.add("sampler_restarted", message, launch.restarts)
         config = load_config(with_users_file=False)  # The home directory may be on a hung server.
-        cgroup = find_job_cgroup(launch.job_id)
+        cgroup = find_job_cgroup(launch.slurm_id or "")
         processes = find_job_processes(launch, cgroup, clock.start_since_boot_s)
         self._storage = storage = Storage(launch, config, clock, log)
         self._inbox = Inbox(launch, lambda: storage.directory)

@@ -3,18 +3,27 @@
 import os
 import re
 
+from pymon import procfs
 from pymon.config import host_name
 from pymon.number_text import whole_number
+from pymon.slurm.commands import expand_hostlist, expand_numbers
 from pymon.slurm.conf import SlurmConf
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Such as the shell that salloc starts
 
 
 def job_id() -> str | None:
     """Return the raw id of the job that this process runs in."""
     text = os.environ.get("SLURM_JOB_ID")
     return text if whole_number(text) is not None else None
+
+
+def shown_job_id() -> str | None:
+    """Return the job's id as Slurm shows it, which differs for an array's task."""
+    array, task = variable("SLURM_ARRAY_JOB_ID"), variable("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else job_id()
 
 
 def variable(name: str) -> str | None:
@@ -49,6 +58,45 @@ def tasks_in_step() -> int:
     return _number("SLURM_STEP_NUM_TASKS") or 1
 
 
+def step_nodes() -> list[str] | None:
+    """List the nodes of the srun that started this process. A shell, or mpirun, has the job's."""
+    is_shell = _number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP or variable("SLURM_PTY_PORT")
+    # A batch script inherits the variables of a step that submitted it.
+    if is_shell or _mpirun_size() or b"/step_batch" in procfs.read("/proc/self/cgroup"):
+        return None
+    return expand_hostlist(variable("SLURM_STEP_NODELIST") or "") or None
+
+
+def is_one_of_several() -> bool:
+    """Tell whether srun or mpirun has started other tasks with this one."""
+    return (tasks_in_step() if step_nodes() else _mpirun_size()) > 1
+
+
+def is_first_task() -> bool:
+    return not _number("SLURM_PROCID" if step_nodes() else "OMPI_COMM_WORLD_RANK")
+
+
+def command_key(*options: object) -> str:
+    """Make a text that all tasks of one command share, and that tells it from other commands."""
+    return f"step {variable('SLURM_STEP_ID')}" if step_nodes() else repr(options)
+
+
+def is_visitor() -> bool:
+    """Tell whether `srun --jobid` started this from outside the job."""
+    return bool(step_nodes()) and not variable("SLURM_JOB_CPUS_PER_NODE")
+
+
+def is_heterogeneous() -> bool:
+    return bool(_number("SLURM_HET_SIZE"))
+
+
+def gpus_of_job_here() -> int | None:
+    """Count the job's GPUs on this node, where the variables tell. They are the batch node's."""
+    is_batch_node = not step_nodes() or _number("SLURM_JOB_NUM_NODES") == 1
+    numbers = expand_numbers(variable("SLURM_JOB_GPUS") or "")
+    return len(numbers) if numbers and is_batch_node else None
+
+
 def has_other_ranks() -> bool:
     """Tell whether this process is part of work that spans other ranks or other nodes."""
     sizes = [whole_number(os.environ.get(name)) or 0 for name in _WORLD_SIZE_VARIABLES]
@@ -80,6 +128,10 @@ def ram_per_task_mib() -> float | None:
     per_node = per_node or _number("SLURM_MEM_PER_CPU") * (_number("SLURM_CPUS_ON_NODE") or 1)
     tasks = re.findall("(?:^|,)([1-9][0-9]{0,8})", variable("SLURM_STEP_TASKS_PER_NODE") or "")
     return per_node / max(map(int, tasks), default=1) if per_node else None
+
+
+def _mpirun_size() -> int:
+    return _number("OMPI_COMM_WORLD_SIZE")
 
 
 def _number(name: str) -> int:

@@ -1,6 +1,6 @@
 """Asks `scontrol show job` about one job, and parses the answer. A job's name may hold anything.
 
-It never passes `--details`, with which the controller would send its whole node table.
+With `--details` the controller sends its whole node table, so the plugin's jobs go without.
 """
 
 import re
@@ -12,6 +12,7 @@ from pymon.slurm import commands
 from pymon.slurm.commands import (
     duration_s,
     expand_hostlist,
+    expand_numbers,
     size_mib,
     text_or_none,
     time_ms,
@@ -21,21 +22,21 @@ from pymon.slurm.commands import (
 _TIMEOUT_S = 20.0
 # Releases differ in which of these follows the name.
 _AFTER_NAME = re.compile(r"(?:\n   (?:SLUID|HetJobIdSet)=\S+)*\n   UserId=")
+# Only `--details` gives these lines.
+_NODE_SHARE = re.compile(r"(?m)^     Nodes=(\S+) CPU_IDs=(\S*) Mem=(\S*) GRES=(\S*)")
 _SHARED_GPU = re.compile(r"(?:^|,)(?:gres[/:])?(?:shard|mps)\b")
 
 
-def show_job(raw_id: str) -> dict[str, Any] | None:
-    """Return what `parse_job` finds for the job, or None if Slurm does not answer."""
+def show_job(raw_id: str, details: bool = False) -> dict[str, Any] | None:
+    """Return what `parse_job` finds for the job. Raises NoAnswerError."""
 
     def show(*options: str) -> str:
+        options += ("--details",) * details
         return commands.run(
             "scontrol", "--local", *options, "show", "job", raw_id, timeout_s=_TIMEOUT_S
         )
 
-    try:
-        return parse_job(show(), raw_id, lambda: show("--oneliner"))
-    except commands.NoAnswerError:
-        return None
+    return parse_job(show(), raw_id, lambda: show("--oneliner"))
 
 
 def parse_job(text: str, raw_id: str, on_one_line: Callable[[], str]) -> dict[str, Any] | None:
@@ -87,6 +88,20 @@ def parse_job(text: str, raw_id: str, on_one_line: Callable[[], str]) -> dict[st
         "ram_per_cpu_mib": size_mib(field("MinMemoryCPU", "MinCPUsNode")),
         "error_file": (streams[1] or streams[2]) if streams and is_batch else None,
         **_form_of_request(body),
+        "state": field("JobState"),
+        "restarts": whole_number(field("Restarts", "Requeue")),
+        "node_shares": [*map(_node_share, _NODE_SHARE.findall(body))],
+    }
+
+
+def _node_share(line: tuple[str, str, str, str]) -> dict[str, Any]:
+    nodes, cpus, ram, gres = line
+    gpus = re.findall(r"(?:^|,)gpu(?::(?:\(null\)|[^:(,]*))?:([0-9]+)(?=[(,]|$)", gres)
+    return {
+        "nodes": expand_hostlist(nodes),
+        "cpus": len(expand_numbers(cpus)) or None,
+        "ram_mib": size_mib(ram),
+        "gpus": sum(map(int, gpus)),
     }
 
 

@@ -57,9 +57,13 @@ class Catalog:
 
     def named(self, name: str) -> list[Entry]:
         """Find the newest recording of that name on each cluster."""
-        found = []
+        parsed, found = layout.parse_id(name), []
+        # A job's first command lies under the job's id.
+        places = {name, (parsed and parsed.is_run and parsed.slurm_id) or name}
+        file_names = [place + suffix for place in places for suffix in ("", layout.POINTER_SUFFIX)]
         for cluster in self.clusters:
-            if entries := list(self._entries(cluster, [name, name + layout.POINTER_SUFFIX])):
+            entries = [*map(_under_own_id, self._entries(cluster, file_names))]
+            if entries := [entry for entry in entries if entry.name == name]:
                 newest = max(entries, key=_start) if entries[1:] else entries[0]
                 check_readable(newest.path)
                 found.append(newest)
@@ -90,16 +94,31 @@ class Catalog:
         return []
 
     def runs_in(self, raw_id: str) -> list[Entry]:
-        runs = (entry for entry in self.everything if layout.is_run_in(entry.name, raw_id))
-        return sorted(runs, key=lambda entry: natural_order(entry.name))
+        entries = (_under_own_id(e) if e.name == raw_id else e for e in self.everything)
+        runs = (entry for entry in entries if layout.is_run_in(entry.name, raw_id))
+        return sorted(runs, key=_order_of_runs)
 
     def family(self, leader: str) -> Iterator[tuple[str, Entry]]:
-        """Yield an array's tasks or a heterogeneous job's parts, with the ids that Slurm shows."""
-        jobs = [entry for entry in self.everything if entry.name.isdecimal()]
+        """Yield an array's tasks or a heterogeneous job's parts, with the ids that Slurm shows.
+
+        One that has no recording of its own gives those of its commands.
+        """
+        by_job: dict[tuple[int, str], list[Entry]] = {}
+        for entry in self.everything:
+            if (
+                (parsed := layout.parse_id(entry.name))
+                and parsed.slurm_id
+                and not parsed.moved_aside
+            ):
+                by_job.setdefault((int(parsed.slurm_id), entry.cluster), []).append(entry)
         # They are numbered on from the leader, unless the ids wrapped around.
-        for entry in sorted(jobs, key=lambda job: (int(job.name) < int(leader), int(job.name))):
-            if (shown := shown_id(entry)).startswith((f"{leader}_", f"{leader}+")):
-                yield shown, entry
+        for key in sorted(by_job, key=lambda key: (key[0] < int(leader), key)):
+            about = _job_file(by_job[key][0].path)
+            shown = about.get("in_job") or about.get("id")
+            if isinstance(shown, str) and shown.startswith((f"{leader}_", f"{leader}+")):
+                entries = [*map(_under_own_id, by_job[key])] if by_job[key][1:] else by_job[key]
+                own = [entry for entry in entries if entry.name.isdecimal()]
+                yield from ((shown, entry) for entry in own or sorted(entries, key=_order_of_runs))
 
     def _entries(self, cluster: str, file_names: Iterable[str]) -> Iterator[Entry]:
         for file_name in file_names:
@@ -119,6 +138,17 @@ class Catalog:
 def shown_id(entry: Entry) -> str:
     shown = _job_file(entry.path).get("id")
     return shown if isinstance(shown, str) else entry.name
+
+
+def _under_own_id(entry: Entry) -> Entry:
+    """Rename the entry of a job's first command, once the job has had a second."""
+    is_command = entry.name.isdecimal() and layout.is_run_in(shown := shown_id(entry), entry.name)
+    return entry._replace(name=shown) if is_command else entry
+
+
+def _order_of_runs(entry: Entry) -> list[str | int]:
+    """A name without a count at its end is the first of its second, unless that one has 1."""
+    return natural_order(entry.name.removesuffix("-1") + ("" if entry.name.endswith("-1") else "-"))
 
 
 def _job_file(directory: Path) -> dict[str, object]:

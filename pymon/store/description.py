@@ -30,6 +30,11 @@ class Description:
     outcome_known: bool
     has_streams: bool
     damaged_files: tuple[str, ...]
+    slurm_name: str | None = None  # `pymon run --name` gives the job another.
+
+    @property
+    def lacks_nodes(self) -> bool:
+        return not {node.node for node in self.nodes}.issuperset(self.job.nodes)
 
     @property
     def moved_aside(self) -> bool:
@@ -58,7 +63,8 @@ def to_ms(time: datetime | None) -> int | None:
     return round(time.timestamp() * 1000) if time else None
 
 
-def describe(directory: Path) -> Description:
+def describe(directory: Path, as_command: bool = False) -> Description:
+    """With `as_command`, a job's recording that a `pymon run` made is described as that run."""
     damaged = []
 
     def read(path: Path) -> dict[str, Any]:
@@ -67,6 +73,8 @@ def describe(directory: Path) -> Description:
         return content or {}
 
     jobs = {attempt: read(path) for attempt, path in layout.job_files(directory).items()}
+    if as_command:
+        jobs = {attempt: job.get("command", job) for attempt, job in jobs.items()}
     markers = {
         key: read(path) for key, path in layout.numbered_files(directory / layout.ENDED).items()
     }
@@ -87,11 +95,10 @@ def describe(directory: Path) -> Description:
     last_streams = [stream for stream in streams if stream.attempt == attempt]
     all_marked = bool(last_markers) and all(stream.node in last_markers for stream in last_streams)
     ends = [end for marker in last_markers.values() if (end := to_time(marker.get("end_ms")))]
-    outcome = read_json(layout.outcome_file(directory, attempt)) or next(
-        iter(last_markers.values()), {}
-    )
-
     job = _job(directory, jobs, attempt, [node for node in nodes if node.attempt == attempt])
+    outcome = read_json(layout.outcome_file(directory, attempt)) or {}
+    if not outcome and all_marked and (parsed := layout.parse_id(job.id)) and parsed.is_run:
+        outcome = _commands_outcome(list(last_markers.values()), max(ends, default=None))
     recorded = {
         number: _attempt(number, jobs.get(number, {}), nodes)
         for number in sorted({attempt, *jobs, *(node.attempt for node in nodes)})
@@ -115,7 +122,15 @@ def describe(directory: Path) -> Description:
         outcome_known=outcome_known,
         has_streams=bool(streams),
         damaged_files=tuple(damaged),
+        slurm_name=jobs.get(attempt, {}).get("slurm_name", job.name),
     )
+
+
+def _commands_outcome(markers: list[dict[str, Any]], end: datetime | None) -> dict[str, Any]:
+    """Take the outcome from the nodes that ran the command. If it failed on any, it failed."""
+    told = [marker for marker in markers if "state" in marker]
+    worst = max(told, key=lambda marker: marker["state"] != "COMPLETED", default={})
+    return worst | {"end_ms": to_ms(end)}
 
 
 def _job(directory: Path, jobs: dict[int, dict[str, Any]], attempt: int, nodes: list[Node]) -> Job:

@@ -18,6 +18,7 @@ from pymon.store.outcome import SLACK_MS, settle
 
 # A node that has died never marks its end. Somebody may be waiting for srun or salloc to return.
 _WAIT_FOR_NODES_S, _WAIT_AT_A_TERMINAL_S = 120.0, 30.0
+_WAIT_INSIDE_JOB_S = 5.0  # There the wait holds up the job.
 # Without an extern step, a node that has no files yet may never have been recorded.
 _WAIT_FOR_UNSEEN_NODES_S = 3.0
 _ASK_SLURM_AFTER_S = (0.0, 0.3, 0.7, 2.0, 5.0)  # Accounting hears of a job's end a moment after it.
@@ -51,11 +52,13 @@ def _goes_on(recording: Recording) -> bool:
 def _when_all_nodes_have_ended(launch: Launch, config: Config) -> list[Description]:
     began = time.monotonic()
     longest_s = _WAIT_FOR_NODES_S if launch.report_file else _WAIT_AT_A_TERMINAL_S
+    if launch.has_agent:
+        longest_s = _WAIT_INSIDE_JOB_S
     is_over = bool(launch.report_file)
     while True:
         about, waited_s = _describe(launch, config), time.monotonic() - began
         if about and about.all_marked:
-            expects_all = any(node.launch == "extern" for node in about.nodes)
+            expects_all = any(node.launch in ("extern", "attach") for node in about.nodes)
             unseen = {*about.job.nodes} - {node.node for node in about.nodes}
             if not unseen or (not expects_all and waited_s > _WAIT_FOR_UNSEEN_NODES_S):
                 return [about]
@@ -88,6 +91,8 @@ def ending_run(launch: Launch, config: Config) -> list[Recording]:
     if not directory.is_dir():  # The courier has diverted it.
         directory = layout.job_directory(config.root, launch.cluster, launch.job_id)
     paths = [directory]
+    if launch.has_agent:
+        return _once_all_have_ended(directory)
     if (tasks := environment.tasks_in_step()) > 1:
         step = environment.variable("SLURM_STEP_ID")
         runs = Catalog(directory.parents[1], launch.cluster).runs_in(environment.job_id() or "")
@@ -95,6 +100,16 @@ def ending_run(launch: Launch, config: Config) -> list[Recording]:
         if len(paths) < tasks or not _claim(paths[0]):
             return []
     return settle([describe(path) for path in paths])
+
+
+def _once_all_have_ended(directory: Path) -> list[Recording]:
+    """Wait briefly for the command's other nodes. If they run on, the last of them reports."""
+    deadline = time.monotonic() + _WAIT_INSIDE_JOB_S
+    while not (about := describe(directory, as_command=True)).all_marked or about.lacks_nodes:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    return settle([about]) if about.all_marked and _claim(directory) else []
 
 
 def _has_ended_in(directory: Path, step: str | None) -> bool:

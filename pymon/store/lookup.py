@@ -224,8 +224,8 @@ def _recorded_as(job_id: str, catalog: Catalog) -> list[Entry]:
         for shown, entry in catalog.family(leader):
             if shown == job_id:
                 tasks.append(entry)
-                if len(catalog.clusters) == 1:
-                    break
+            if tasks and len(catalog.clusters) == 1 and tasks[-1].name.isdecimal():
+                break
         return tasks
     own = catalog.named(job_id)
     plain = [entry for entry in own if not shown_id(entry).startswith((f"{job_id}_", f"{job_id}+"))]

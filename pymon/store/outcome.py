@@ -176,7 +176,7 @@ def _settle_job(about: Description, query: _SlurmQuery, notes: list[str]) -> tup
 
 def _settle_run(about: Description, query: _SlurmQuery, notes: list[str]) -> tuple[Job, bool]:
     """Decide whether a `pymon run` that has left no outcome still runs, or was killed."""
-    sampler = about.nodes[-1] if about.nodes else None
+    sampler = about.nodes[-1] if about.nodes and len(about.job.nodes) < 2 else None
     if about.all_marked:
         return about.job, True
     if sampler and sampler.pid and sampler.node in _names_of_this_host():
@@ -331,7 +331,7 @@ def _distance_ms(row: slurm.Row, about: Description) -> float:
 
 def _is_requeued(row: slurm.Row, about: Description) -> bool:
     """Tell by name whether the row is a later attempt, since a requeue resets the submit time."""
-    return (row.restarts or 0) >= about.job.attempts and about.job.name in (None, row.name)
+    return (row.restarts or 0) >= about.job.attempts and about.slurm_name in (None, row.name)
 
 
 def _leads_to(row: slurm.Row, following: slurm.Row) -> bool:

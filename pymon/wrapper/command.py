@@ -84,7 +84,9 @@ def _changed_variables(launch: Launch) -> dict[str, str | None]:
         variables["PYTHONPATH"] = ":".join([ALLOW_STACKS_DIRECTORY, *others])
         # A process can name one reader, with its descendants. Under an outer `allow` there are two.
         nested = os.path.basename(ALLOW_STACKS_DIRECTORY) in map(os.path.basename, before)
-        variables["PYMON_STACKS_READER"] = None if nested else str(launch.root_pid)
+        variables["PYMON_STACKS_READER"] = (
+            None if nested or not launch.root_pid else str(launch.root_pid)
+        )
     return variables
 
 

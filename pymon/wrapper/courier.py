@@ -1,4 +1,4 @@
-"""Starts the courier for `pymon run`, and hears what it says. See docs/architecture.md."""
+"""Starts the courier where there is no plugin, and hears what it says. See docs/architecture.md."""
 
 import contextlib
 import os
@@ -16,13 +16,10 @@ _MOST_STARTS = 4
 class CourierLink:
     """The courier can outlive pymon, and holds none of the command's pipes."""
 
-    def __init__(
-        self, launch: Launch, warn: Callable[[str], None], tell: Callable[[str], None]
-    ) -> None:
-        """`warn` gets the courier's troubles, and `tell` the guard's messages."""
-        self._launch, self._warn, self._tell = launch, warn, tell
+    def __init__(self, launch: Launch, hear: Callable[[str, str], None]) -> None:
+        """`hear` gets each trouble, message of the guard and request to cancel, with its kind."""
+        self._launch, self._hear = launch, hear
         self.heard: set[str] = set()  # The kinds of notice so far
-        self.cancel_asked = False
         self._starts, self._has_ended = 0, False
         self._requests: int | None = None
         self._notices: int | None = None
@@ -34,12 +31,8 @@ class CourierLink:
         received = os.read(self._notices, 1 << 16)  # Each line is written whole.
         for line in received.decode(errors="replace").split("\n")[:-1]:
             self.heard.add(kind := line[:1])
-            if kind == Notice.TROUBLE:
-                self._warn(line[1:])
-            elif kind == Notice.GUARD:
-                self._tell(line[1:])
-            elif kind == Notice.CANCEL:
-                self.cancel_asked = True
+            if kind in (Notice.TROUBLE, Notice.GUARD, Notice.CANCEL):
+                self._hear(kind, line[1:])
         if not received:
             os.close(self._notices)
             self._notices = None
@@ -78,7 +71,7 @@ class CourierLink:
         os.set_blocking(self._requests, False)
         with open(os.devnull, "wb") as null, contextlib.suppress(OSError):
             descriptors = [its_requests, its_notices, null.fileno()]
-            os.waitpid(spawn(_COURIER, descriptors, self._launch, outlives_us=True), 0)
+            os.waitpid(spawn(_COURIER, descriptors, self._launch.to_environ(), outlives_us=True), 0)
         os.close(its_requests)
         os.close(its_notices)
         if self._has_ended:

@@ -33,7 +33,7 @@ def _descendants(spared: Collection[int | None]) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         stat = None if pid in spared else procfs.read_stat(pid)
-        if stat and stat.running and stat.name != procfs.COURIER_NAME:
+        if stat and stat.running and stat.name not in procfs.MONITOR_NAMES:
             children.setdefault(stat.parent, []).append(pid)
     family = children.pop(os.getpid(), [])
     for pid in family:

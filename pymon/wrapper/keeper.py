@@ -1,4 +1,4 @@
-"""Runs the sampler for `pymon run`, and restarts it. docs/architecture.md has the protocol."""
+"""Runs the sampler where there is no plugin, and restarts it. See docs/architecture.md."""
 
 import contextlib
 import fcntl
@@ -110,9 +110,8 @@ class Keeper:
         self._silent_s, self._allowed_silence_s = 0.0, START_TIMEOUT_S
         self._polled_at = time.monotonic()
         try:
-            self.pid = spawn(
-                _SAMPLER, [its_input, its_output, its_output, self._crash_marker], launch
-            )
+            descriptors = [its_input, its_output, its_output, self._crash_marker]
+            self.pid = spawn(_SAMPLER, descriptors, launch.to_environ())
         except OSError as error:
             self._warn(f"recording has stopped, because no sampler can be started: {error}")
         finally:
@@ -148,17 +147,24 @@ class Keeper:
             self._reason = line.strip()
 
 
-def spawn(statement: str, descriptors: list[int], launch: Launch, outlives_us: bool = False) -> int:
+def environment_with(variables: dict[str, str]) -> dict[str, str]:
+    """Make the environment of one of pymon's own processes."""
+    # An outer `pymon run`, or a profiler, meant the variables that are left out for the command.
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not is_launch_variable(name) and name != "LD_PRELOAD"
+    } | variables
+
+
+def spawn(
+    statement: str, descriptors: list[int], variables: dict[str, str], outlives_us: bool = False
+) -> int:
     """Start Python with these as its first descriptors, and return the pid of our child.
 
     With `outlives_us`, that child only starts it, and exits at once.
     """
-    # An outer `pymon run`, or a profiler, meant the variables that are left out for the command.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not is_launch_variable(name) and name != "LD_PRELOAD"
-    } | launch.to_environ()
+    environment = environment_with(variables)
     arguments = python_command_line(statement)
     parent = os.getpid()
     pid = os.fork()

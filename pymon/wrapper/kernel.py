@@ -60,6 +60,18 @@ def next_signal(timeout_s: int) -> SignalInfo | None:
     return received if _libc.sigtimedwait(everything, ctypes.byref(received), timeout) > 0 else None
 
 
+def signal_descriptor() -> int:
+    """Open a descriptor that gives each signal in turn. They must all be blocked."""
+    everything = ctypes.create_string_buffer(_STRUCTURE_BYTES)
+    _libc.sigfillset(everything)
+    descriptor: int = _libc.signalfd(-1, everything, os.O_CLOEXEC)
+    return descriptor
+
+
+def read_signal(descriptor: int) -> int:
+    return ctypes.c_uint.from_buffer_copy(os.read(descriptor, _STRUCTURE_BYTES)).value
+
+
 def die_with(parent: int) -> None:
     """Have this process killed when its parent dies, even if that has already happened."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)

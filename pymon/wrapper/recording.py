@@ -1,24 +1,24 @@
-"""Names, describes and ends a run's recording."""
+"""Names and describes the recording of a `pymon run` or a `pymon attach`."""
 
 import contextlib
 import os
 import shutil
-import signal
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pymon.config import Config, expand, user_name
+from pymon.config import USER_FILE, Config, expand, load_config, user_name
 from pymon.recording import access, destination, files, layout, spool
 from pymon.recording.launch import Launch
 from pymon.slurm import environment
 from pymon.slurm.conf import local_cluster
+from pymon.wrapper.children import ChildError, run_in_child
 
-_CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
+JobFile = dict[str, Any]
 
 
 class Options(NamedTuple):
-    """The options of `pymon run` that hold none of the user's own text."""
+    """The options that hold none of the user's own text."""
 
     interval_ms: int
     stacks: str
@@ -26,47 +26,82 @@ class Options(NamedTuple):
     report: bool
 
 
-def plan(root: str, options: Options, config: Config) -> tuple[Launch, tuple[str, ...]]:
-    """Return the run's launch, with the id that it would like, and any mistakes in the settings."""
+def users_config() -> Config:
+    """Read the settings. If the home directory does not answer, the site's must do."""
+    try:
+        return run_in_child(load_config, touches=[expand(USER_FILE)])
+    except ChildError:
+        return load_config(with_users_file=False)
+
+
+def roots(launch: Launch, config: Config) -> list[str]:
+    return [config.root, launch.chosen_root or config.root]
+
+
+def plan(
+    root: str, options: Options, config: Config, slurm_id: str | None
+) -> tuple[Launch, tuple[str, ...]]:
+    """Return a command's launch, with the id that it would like, and mistakes in the settings."""
     began_s = int(time.time())
-    slurm_id, (job_gpus, hinted_gpus) = environment.job_id(), environment.gpu_numbers()
-    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(began_s))
-    idle, problems = options.idle, config.problems
-    if idle.endswith(",cancel") and environment.has_other_ranks():
-        idle = idle.removesuffix(",cancel")
-        if not environment.rank():
-            reason = "it cannot see the GPUs of the job's other tasks or nodes"
-            problems += (f"--idle will only warn: {reason}. Use sbatch --gpu-monitor-idle.",)
+    job_gpus, hinted_gpus = environment.gpu_numbers()
     launch = Launch(
-        job_id=layout.run_id(slurm_id, stamp, environment.task_among_several()),
+        job_id=layout.run_id(slurm_id, time.strftime("%Y%m%d-%H%M%S", time.localtime(began_s))),
         cluster=(slurm_id and local_cluster()) or layout.NO_CLUSTER,
         node=environment.node(),
         began_s=began_s,
         interval_ms=options.interval_ms,
         launcher="run",
         stacks=options.stacks if config.stacks else "off",
-        idle=idle,
+        idle=options.idle,
         job_gpus=job_gpus,
         step_gpus=hinted_gpus,
         cuda_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         chosen_root=os.path.abspath(expand(root)) if root else None,
     )
-    return launch, problems
+    return launch, config.problems
 
 
-def claim(wanted: Launch, name: str, config: Config) -> Launch:
-    """Choose an id that no other run has, and make its directory. This can hang, or fail."""
-    roots = {os.path.realpath(root) for root in (config.root, wanted.chosen_root) if root}
+def claim(wanted: Launch, name: str, config: Config, job: JobFile | None = None) -> Launch:
+    """Choose an id that no other command has, and make its directory. This can hang, or fail."""
     launch, count = wanted, 1
     while True:
-        places = [layout.job_directory(root, launch.cluster, launch.job_id) for root in roots]
         with contextlib.ExitStack() as reservations:
-            if all(_reserve(str(place), config, reservations) for place in sorted(places)):
+            places = _reserve(launch, config, reservations)
+            if places and not any(map(_is_taken, places)):
                 directory = destination.prepare_directory(launch, config)
-                _describe(launch, name, directory)
+                _write_job_file(directory, launch, describe_command(launch, name, job))
                 return launch._replace(run_directory=str(directory))
         count += 1
         launch = wanted._replace(job_id=f"{wanted.job_id}-{count}")
+
+
+def claim_in_job(
+    wanted: Launch, job: JobFile, name: str, has_plugin: bool, config: Config
+) -> tuple[Launch, JobFile]:
+    """Take the job's own id if that is free, and else claim as a command. This can hang, or fail.
+
+    `pymon attach` adds to a recording that the job has already. A `pymon run` stays apart from it.
+    """
+    launch = wanted._replace(job_id=wanted.slurm_id or "")
+    is_attach = launch.launcher == "attach"
+    existing = destination.find_directory(config, launch.cluster, launch.job_id)
+    with contextlib.ExitStack() as reservations:
+        is_reserved = bool(_reserve(launch, config, reservations))
+        known = files.read_json_or_empty(layout.job_file(existing, launch.attempt))
+        is_recorded = known.get("start_ms") == job["start_ms"]
+        if is_attach and is_recorded:
+            return launch._replace(chosen_root=str(existing.parents[1])), job
+        if is_attach:
+            is_free = not layout.is_run_in(str(known.get("id")), launch.job_id)
+        else:
+            is_free = is_reserved and not (is_recorded or has_plugin or _has_runs(launch, config))
+            job = job | {"command": describe_command(wanted, name, job)}
+        if is_free:
+            _write_job_file(destination.prepare_directory(launch, config), launch, job)
+            return launch, job
+    name = name or job["name"]
+    part = claim(wanted, name, config, job)
+    return part, describe_command(part, name, job)
 
 
 def without_claim(wanted: Launch, config: Config) -> Launch:
@@ -75,13 +110,15 @@ def without_claim(wanted: Launch, config: Config) -> Launch:
     return launch._replace(run_directory=str(destination.final_directory(launch, config)))
 
 
-def begin(launch: Launch, name: str, site: Config) -> Path:
-    """Make the run's spool, describe the run there, and return it. Raises OSError."""
-    _describe(launch, name, directory := spool.prepare(launch, site))
+def begin(launch: Launch, name: str) -> Path:
+    """Make a command's spool, describe the command there, and return it. Raises OSError."""
+    directory = spool.prepare(launch, load_config(with_users_file=False))
+    _write_job_file(directory, launch, describe_command(launch, name))
     return directory
 
 
-def _describe(launch: Launch, name: str, directory: Path) -> None:
+def describe_command(launch: Launch, name: str, job: JobFile | None = None) -> JobFile:
+    """Make a command's job file. `job` is Slurm's description, if agents record the command."""
     description = {
         "id": launch.job_id,
         "raw_id": launch.job_id,
@@ -90,54 +127,58 @@ def _describe(launch: Launch, name: str, directory: Path) -> None:
         "user": user_name(),
         "account": environment.variable("SLURM_JOB_ACCOUNT"),
         "partition": environment.variable("SLURM_JOB_PARTITION"),
-        "nodes": [launch.node],
+        "nodes": launch.recorded_nodes,
         "start_ms": time.time_ns() // 1_000_000,
     }
-    if environment.task_among_several() is not None:
-        description["step"] = environment.variable("SLURM_STEP_ID")
-    files.write_json(layout.job_file(directory, launch.attempt), description)
-
-
-def end(launch: Launch, directory: Path, status: int, end_ms: int) -> str:
-    """Write the end marker in the spool. Return the line that tells the user what was recorded."""
-    number = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
-    state = "CANCELLED" if number in _CANCELLING else "FAILED" if status else "COMPLETED"
-    code = None if number else os.WEXITSTATUS(status)
-    outcome = {"end_ms": end_ms, "state": state, "exit_code": code, "exit_signal": number}
-    files.write_end_marker(directory, launch.node, launch.attempt, outcome)
-    recorded = _what_was_recorded(directory)
-    return recorded and f"{recorded}. See: pymon summary {launch.job_id}"
+    if job is None:
+        step = environment.variable("SLURM_STEP_ID") if environment.tasks_in_step() > 1 else None
+        return description | {"in_job": environment.shown_job_id(), "step": step}
+    kept = ("account", "partition", "node_shares", "gpus_shared", "error_file")
+    gpus = {node: share["gpus"] for share in job["node_shares"] for node in share["nodes"]}
+    count = sum(gpus[node] for node in launch.recorded_nodes)
+    return (
+        description | {key: job[key] for key in kept} | {"in_job": job["id"], "gpus": count or None}
+    )
 
 
 def discard(launch: Launch, config: Config) -> None:
-    """Take back the claim of a command that never started, so a typo is not the latest job."""
-    layout.pointer_file(config.root, launch.cluster, launch.job_id).unlink(missing_ok=True)
-    shutil.rmtree(destination.final_directory(launch, config))
+    """Take back a claim under which nothing was recorded, so that it is not the latest job."""
+    directory = destination.final_directory(launch, config)
+
+    def remove() -> None:
+        if not layout.names_in(directory / layout.NODES):
+            layout.pointer_file(config.root, launch.cluster, launch.job_id).unlink(missing_ok=True)
+            shutil.rmtree(directory)
+
+    with contextlib.suppress(ChildError):
+        run_in_child(remove, touches=roots(launch, config))
 
 
-def _reserve(directory: str, config: Config, reservations: contextlib.ExitStack) -> bool:
-    """Reserve the name, and tell whether it is free. Only mkdir is atomic on every file system."""
-    parent, name = os.path.split(directory)
-    reservation = os.path.join(parent, f".{name}.reserved")
-    # Where nothing can be written, nothing can collide.
-    with contextlib.suppress(OSError):
-        access.make_cluster_directory(Path(parent), config)
-        try:
-            os.mkdir(reservation)
-        except FileExistsError:
-            return False
-        reservations.callback(os.rmdir, reservation)
-    return not any(os.path.lexists(directory + suffix) for suffix in ("", layout.POINTER_SUFFIX))
+def _write_job_file(directory: Path, launch: Launch, content: JobFile) -> None:
+    files.write_json(layout.job_file(directory, launch.attempt), content)
 
 
-def _what_was_recorded(directory: Path) -> str:
-    nodes = [
-        files.read_json_or_empty(stream.node_file) for stream in layout.described_streams(directory)
-    ]
-    if not nodes:
-        return ""  # The keeper has said why.
-    if count := max(len(node.get("gpus") or ()) for node in nodes):
-        return f"recorded {count} GPU{'s' if count > 1 else ''} and the host"
-    if any(node.get("driver_version") or node.get("gpus_allocated") == 0 for node in nodes):
-        return "recorded the host only, as the command was given no GPU"
-    return "recorded the host only, as there is no working NVIDIA driver"
+def _reserve(launch: Launch, config: Config, reservations: contextlib.ExitStack) -> list[Path]:
+    """Reserve the id in each root, and return its places, or none if another has reserved it."""
+    real_roots = sorted({os.path.realpath(root) for root in roots(launch, config)})
+    places = [layout.job_directory(root, launch.cluster, launch.job_id) for root in real_roots]
+    for place in places:
+        reservation = place.with_name(f".{place.name}.reserved")
+        # Where nothing can be written, nothing can collide.
+        with contextlib.suppress(OSError):
+            access.make_cluster_directory(place.parent, config)
+            try:
+                reservation.mkdir()  # Only that is atomic on every file system.
+            except FileExistsError:
+                return []
+            reservations.callback(reservation.rmdir)
+    return places
+
+
+def _is_taken(place: Path) -> bool:
+    return any(os.path.lexists(f"{place}{suffix}") for suffix in ("", layout.POINTER_SUFFIX))
+
+
+def _has_runs(launch: Launch, config: Config) -> bool:
+    names = layout.names_in(layout.job_directory(config.root, launch.cluster, launch.job_id).parent)
+    return any(name.startswith(layout.run_id(launch.job_id, "")) for name in names)

@@ -1,4 +1,4 @@
-"""Runs the process that lives as long as the command: it relays signals and keeps the sampler.
+"""Runs the process that lives as long as the command: it relays signals and has it recorded.
 
 It keeps all signals blocked and takes them one at a time. Whatever touches a shared file system,
 which may hang, is left to the courier or to a short-lived child with a timeout.
@@ -10,39 +10,37 @@ import os
 import pickle
 import shutil
 import signal
-import time
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeVar
+from collections.abc import Collection, Sequence
+from typing import NoReturn
 
-from pymon.config import USER_FILE, Config, expand, load_config, site_file
+from pymon.config import Config, site_file
 from pymon.errors import PymonError
-from pymon.recording import mounts
+from pymon.recording import layout
 from pymon.recording.launch import Launch, Notice, python_command_line
-from pymon.wrapper import command, ending, keeper, kernel, recording
+from pymon.slurm import environment
+from pymon.wrapper import command, ending, kernel, recording
+from pymon.wrapper.children import ChildError, changed_children, run_in_child, wait_or_kill
 from pymon.wrapper.command import say
-from pymon.wrapper.courier import CourierLink
+from pymon.wrapper.hold import Hold
+from pymon.wrapper.recorder import Recorder
 from pymon.wrapper.signals import SignalProbe, SignalRelay
+from pymon.wrapper.whole_job import hold_for_command
 
 _POLL_EVERY_S = 1
-# A stalled file system holds up the command's start and its exit for no longer than these.
-_START_TIMEOUT_S, _DELIVERY_TIMEOUT_S = 1.0, 3.0
-_SEALING_TIMEOUT_S, _EXIT_TIMEOUT_S = 10.0, 0.5
-_SAMPLER_START_TIMEOUT_S = 15.0
-# Once one of these signals is pending, a child gets only this much time in all.
-_QUIT_SIGNALS, _QUIT_TIMEOUT_S = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}, 2.0
-
-_Result = TypeVar("_Result")
 
 
-class _ChildError(Exception):
-    """A child process failed or timed out."""
+class _Listener:
+    """Passes on what a recorder or an agent says, and notes when the guard asks to cancel."""
 
+    cancel_asked = False
 
-class _Run(NamedTuple):
-    launch: Launch
-    config: Config
-    spool: Path
+    def hear(self, kind: str, text: str) -> None:
+        if kind == Notice.CANCEL:
+            self.cancel_asked = True
+        elif kind == Notice.GUARD:
+            command.write_line(text)
+        else:
+            say(text)
 
 
 def become_supervisor(
@@ -83,8 +81,13 @@ def main(request_descriptor: int) -> NoReturn:
     ignored = command.ignored_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     kernel.adopt_orphans()
-    name = name or os.path.basename(arguments[0])
-    run = _begin(os.fsdecode(name), os.fsdecode(root), options)
+    listener, config = _Listener(), recording.users_config()
+    root, name, program = map(os.fsdecode, (root, name, arguments[0]))
+    run = None
+    try:
+        run = _begin(program, name, root, options, config, listener)
+    except Exception as error:  # Nothing may keep the command from running.
+        say(f"the command runs, but is not recorded: {error!r}")
 
     probe = SignalProbe()
     try:
@@ -92,132 +95,103 @@ def main(request_descriptor: int) -> NoReturn:
     except PymonError as error:
         say(str(error))
         probe.stop()
-        if run:
+        if isinstance(run, Recorder):
             shutil.rmtree(run.spool, ignore_errors=True)
-            with contextlib.suppress(_ChildError):
-                roots = [run.config.root, run.launch.run_directory or run.config.root]
-                _run_in_child(lambda: recording.discard(run.launch, run.config), touches=roots)
+            recording.discard(run.launch, config)
         os._exit(error.exit_code)
     relay = SignalRelay(pid, probe)
     command.release_inherited_descriptors()
-    sampler, courier = keeper.Keeper(say), None
     if run:
-        courier = CourierLink(run.launch, say, command.write_line)
-        sampler.start(run.launch)
+        run.start()
 
-    status = _wait_for_command(pid, relay, sampler, courier, probe)
-    end_ms = time.time_ns() // 1_000_000
+    status = _wait_for_command(pid, relay, run, listener, probe)
     probe.stop()
-    if run and courier:
-        _stop_sampler(sampler)
-        if _finish(run, courier, status, end_ms) and options.report:
+    if run:
+        is_delivered, message = run.finish(status)
+        if is_delivered:
+            say(message)
+        elif message:
+            # Standard error may lie on the file system that has failed.
+            with contextlib.suppress(ChildError):
+                run_in_child(lambda: say(message), keep=(2,))
+        if is_delivered and options.report:
             _report(run.launch)
     command.exit_like(status)
 
 
-def _begin(name: str, root: str, options: recording.Options) -> _Run | None:
-    site = load_config(with_users_file=False)
+def _begin(
+    program: str,
+    name: str,
+    root: str,
+    options: recording.Options,
+    config: Config,
+    listener: _Listener,
+) -> Recorder | Hold | None:
+    launch, problems = recording.plan(root, options, config, environment.job_id())
+    for problem in problems:
+        say(problem)
+    if environment.job_id() and not shutil.which(program):
+        return None  # A typo must not take the job's id.
+    is_apart = bool(name or root or options.report or options.idle != "off")
+    short_name = os.path.basename(program)
+    hold = hold_for_command(launch, name, short_name, is_apart, config, listener.hear)
+    return hold or _begin_alone(launch, name or short_name, config, listener)
+
+
+def _begin_alone(wanted: Launch, name: str, config: Config, listener: _Listener) -> Recorder | None:
+    """Prepare to record the command's own processes and GPUs, on this machine."""
+    if (wanted.idle or "").endswith(",cancel") and environment.has_other_ranks():
+        wanted = wanted._replace(idle=(wanted.idle or "").removesuffix(",cancel"))
+        if not environment.rank():
+            say("--idle will only warn: it cannot see the GPUs of the job's other tasks or nodes.")
+    wanted = wanted._replace(
+        job_id=layout.with_rank(wanted.job_id, environment.task_among_several())
+    )
+    roots = recording.roots(wanted, config)
     try:
-        config = _run_in_child(load_config, touches=[expand(USER_FILE)])
-    except _ChildError:
-        config = site
-    launch, problems = recording.plan(root, options, config)
-    roots = [config.root, launch.chosen_root or config.root]
-    try:
-        launch = _run_in_child(lambda: recording.claim(launch, name, config), touches=roots)
-    except _ChildError:
-        launch = recording.without_claim(launch, config)
+        launch = run_in_child(lambda: recording.claim(wanted, name, config), touches=roots)
+    except ChildError:
+        launch = recording.without_claim(wanted, config)
     launch = launch._replace(root_pid=os.getpid())
     try:
-        directory = recording.begin(launch, name, site)
+        return Recorder(launch, recording.begin(launch, name), listener.hear)
     except OSError as error:
         say(f"the command runs, but is not recorded: {error}. Set spool_dir in {site_file()}.")
         return None
-    for problem in problems:
-        say(problem)
-    return _Run(launch, config, directory)
 
 
 def _wait_for_command(
     command_pid: int,
     relay: SignalRelay,
-    sampler: keeper.Keeper,
-    courier: CourierLink | None,
+    run: Recorder | Hold | None,
+    listener: _Listener,
     probe: SignalProbe,
 ) -> int:
-    """Relay signals and watch the sampler until the command ends. Return its wait status."""
+    """Relay signals and tend the recording until the command ends. Return its wait status."""
     while True:
-        for pid, status in _changed_children():
+        for pid, status in changed_children():
             ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
             if pid == command_pid:
                 if ended:
                     return status
                 relay.command_stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
             elif ended:
-                sampler.child_ended(pid, status)
                 probe.child_ended(pid)
+                if run:
+                    run.child_ended(pid, status)
         relay.stop_with_command()
-        sampler.poll()
-        if courier:
-            courier.poll()
-        if courier and courier.cancel_asked:
-            courier.cancel_asked = False
-            sampler.flush()
-            ending.end_command(command_pid, spared=(sampler.pid, probe.pid))
+        if run:
+            run.poll()
+        if run and listener.cancel_asked:
+            listener.cancel_asked = False
+            run.hurry()
+            ending.end_command(command_pid, spared=(run.sampler_pid, probe.pid))
         received = kernel.next_signal(_POLL_EVERY_S)
         # The kernel's own SIGCHLD has a positive code. One that a process sent is passed on.
         if received and not (received.number == signal.SIGCHLD and received.code > 0):
-            if received.number not in (signal.SIGWINCH, signal.SIGCONT):
-                sampler.flush()
-                if courier:
-                    courier.hurry()
+            if run and received.number not in (signal.SIGWINCH, signal.SIGCONT):
+                run.hurry()
             relay.pass_on(received)
-
-
-def _changed_children() -> list[tuple[int, int]]:
-    changes = []
-    with contextlib.suppress(ChildProcessError):
-        while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-            changes.append(change)
-    return changes
-
-
-def _stop_sampler(sampler: keeper.Keeper) -> None:
-    sampler.stop()
-    if (pid := sampler.pid) is not None:
-        # A short command can end before the sampler has started.
-        timeout_s = keeper.STOP_TIMEOUT_S if sampler.has_ticked else _SAMPLER_START_TIMEOUT_S
-        try:
-            sampler.child_ended(pid, _wait_or_kill(pid, timeout_s))
-        except _ChildError as error:
-            sampler.kill()
-            say(f"the sampler was killed, so the recording's end may be missing: {error}")
-
-
-def _finish(run: _Run, courier: CourierLink, status: int, end_ms: int) -> bool:
-    """End the recording, and return whether it has been delivered."""
-    try:
-        message = recording.end(run.launch, run.spool, status, end_ms)
-    except OSError as error:
-        message = f"the command's end could not be recorded: {error}"
-    courier.end()
-    began = time.monotonic()
-
-    def must_quit() -> bool:
-        is_late = time.monotonic() > began + _QUIT_TIMEOUT_S
-        return is_late and bool(signal.sigpending() & _QUIT_SIGNALS)
-
-    if courier.wait_for(Notice.DELIVERED, _DELIVERY_TIMEOUT_S, must_quit):
-        # If sealing is cut short nothing is lost: the first reader seals the journal.
-        if courier.wait_for(Notice.RELEASED, _SEALING_TIMEOUT_S, must_quit):
-            courier.wait_for_exit(_EXIT_TIMEOUT_S)
-        say(message)
-        return True
-    waiting = f"The last rows wait in {run.spool} until {run.launch.run_directory} can be written."
-    # Standard error may lie on the same file system.
-    with contextlib.suppress(_ChildError):
-        _run_in_child(lambda: say(f"{waiting} See: pymon summary {run.launch.job_id}"), keep=(2,))
-    return False
 
 
 def _report(launch: Launch) -> None:
@@ -225,59 +199,6 @@ def _report(launch: Launch) -> None:
     line = python_command_line("from pymon.cli.job_report import main; main()")
     try:
         pid = os.posix_spawn(line[0], line, {**os.environ, **launch.to_environ()})
-        _wait_or_kill(pid, math.inf)
-    except (OSError, _ChildError) as error:
+        wait_or_kill(pid, math.inf)
+    except (OSError, ChildError) as error:
         say(f"there is no report: {error}")
-
-
-def _run_in_child(
-    work: Callable[[], _Result], touches: Sequence[str] = (), keep: Collection[int] = ()
-) -> _Result:
-    """Fork, and return what `work` returns there. It uses those paths. Raises _ChildError."""
-    try:
-        with open(kernel.memory_file("pymon-result"), "w+b") as file:
-            parent = os.getpid()
-            if (pid := os.fork()) == 0:
-                try:
-                    kernel.die_with(parent)
-                    pickle.dump(_result_or_error(work, touches, keep), file)
-                    file.flush()
-                finally:
-                    os._exit(0)
-            if os.WIFSIGNALED(status := _wait_or_kill(pid, _START_TIMEOUT_S)):
-                raise _ChildError(f"pymon's helper process died of signal {os.WTERMSIG(status)}")
-            file.seek(0)
-            result: _Result | _ChildError = pickle.load(file)
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise _ChildError(str(error)) from None
-    if isinstance(result, _ChildError):
-        raise result
-    return result
-
-
-def _result_or_error(
-    work: Callable[[], _Result], touches: Sequence[str], keep: Collection[int]
-) -> _Result | _ChildError:
-    try:
-        # A child that gets stuck must not keep the command's pipes open.
-        command.redirect_to_null(*{0, 1, 2}.difference(keep))
-        command.release_inherited_descriptors()
-        mounts.await_servers(*touches)
-        return work()
-    except Exception as error:
-        return _ChildError(str(error) or type(error).__name__)
-
-
-def _wait_or_kill(pid: int, timeout_s: float) -> int:
-    """Return a child's wait status. On timeout, kill it without waiting, as it may be stuck."""
-    waited_s, step_s = 0.0, 0.002
-    # Time is counted in steps, so that time in which the job was suspended does not count.
-    while (ending := os.waitpid(pid, os.WNOHANG))[0] == 0:
-        if signal.sigpending() & _QUIT_SIGNALS:
-            timeout_s = min(timeout_s, _QUIT_TIMEOUT_S)
-        if waited_s > timeout_s:
-            os.kill(pid, signal.SIGKILL)
-            raise _ChildError(f"there was no answer within {waited_s:.0f} s")
-        time.sleep(step_s)
-        waited_s += step_s
-    return ending[1]

@@ -31,6 +31,8 @@ def guard_job(
         time.sleep(poll_s(rule))
     if launch.idle is None and job["partition"] in site.idle_exempt_partitions:
         return
+    if launch.has_agent and launch.recorded_nodes != job["nodes"]:  # Then it only warns.
+        job |= {"nodes": launch.recorded_nodes, "gpus": None}
     questions, evidence = Questions(find_directory, launch.attempt), SamplersEvidence(spool)
     part: Leader | Follower = Follower(rule, questions, evidence)
     if job["nodes"][0] == launch.node:

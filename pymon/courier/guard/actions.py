@@ -18,9 +18,9 @@ class Actions:
 
     def __init__(self, link: Link, launch: Launch, site: Config, job: Row) -> None:
         self._link, self._launch, self._site, self._job = link, launch, site, job
-        self._is_run = launch.launcher == "run"
+        self._is_run = launch.guards_command
         # To scancel, the raw id of an array's last task means the whole array.
-        self.job_id = str(job.get("id") or launch.job_id)
+        self.job_id = str(job.get("in_job") or job.get("id") or launch.job_id)
 
     def tell_user(self, text: str) -> None:
         if self._is_run:
@@ -29,9 +29,10 @@ class Actions:
         self._await_output_file()
         if self._link.has_ended():
             return
-        line = f"gpu-monitor: job {self.job_id}: {escape(text)}"
+        who = "gpu-monitor" if self._launch.has_plugin else "pymon"
+        line = f"{who}: job {self.job_id}: {escape(text)}"
         try:
-            commands.run("scontrol", "notify", self._launch.job_id, line)
+            commands.run("scontrol", "notify", self._launch.slurm_id or "", line)
         except commands.NoAnswerError as error:
             self._link.warn(f"the guard's message was not delivered: {error}")
 

@@ -64,7 +64,7 @@ class Leader:
     ) -> None:
         self._rule, self._launch, self._job = rule, launch, job
         self._questions, self._evidence, self._actions = questions, evidence, actions
-        self._is_run = launch.launcher == "run"
+        self._is_run = launch.guards_command
         self._noun = "command" if self._is_run else "job"
         self._has_warned = False  # In this idle spell
 
@@ -174,6 +174,8 @@ class Leader:
             return "" if self._is_run else f"To end the job: scancel {self._actions.job_id}"
         if self._is_run:
             return f"pymon is ending it, as --idle {self._launch.idle} asks."
+        if self._launch.has_agent:
+            return f"pymon is ending the job, as --idle {self._launch.idle} asks."
         if self._launch.idle:
             return f"pymon is ending the job, as --gpu-monitor-idle={self._launch.idle} asks."
         return "pymon is ending the job, by this site's default. See --gpu-monitor-idle."

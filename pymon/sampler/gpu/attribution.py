@@ -54,10 +54,10 @@ class Allocation:
 
     def __init__(self, launch: Launch) -> None:
         job, step, cuda = launch.job_gpus, launch.step_gpus, launch.cuda_devices
-        self.from_plugin = launch.launcher != "run"
+        self.is_whole_job = launch.launcher != "run"
         if launch.job_gpus_unsure and job != (step or ""):
             job, cuda = None, None  # They may be the job's numbers on another node.
-        if job is None and self.from_plugin:
+        if job is None and self.is_whole_job:
             cuda = launch.step_cuda_devices
         # Where Slurm does not schedule a node's GPUs it names none, and a job may use them all.
         self.is_unscheduled = job == "" and SlurmConf(launch.node).schedules_gpus is False
@@ -71,7 +71,7 @@ class Allocation:
             entry.startswith(("GPU-", "MIG-")) for entry in self.cuda_devices
         )
         # `pymon run` records one command, which can reach only what CUDA shows it.
-        self.follows_cuda = cuda is not None and not self.from_plugin
+        self.follows_cuda = cuda is not None and not self.is_whole_job
         first = self.cuda_devices[0] if cuda else ""
         hidden = self.follows_cuda and not first.isdecimal()
         self.is_empty = not self.names_uuids and (job == "" or hidden)
@@ -109,7 +109,7 @@ def attribute(allocation: Allocation, visible: list[Device]) -> tuple[list[Devic
         chosen = _at(visible, [int(entry) for entry in valid])
         return chosen, "cuda_visible_devices", same_order and not shifted
     constrained = _cgroup_hides_gpus()
-    if constrained and not allocation.covers_job and allocation.from_plugin:
+    if constrained and not allocation.covers_job and allocation.is_whole_job:
         return visible, "all_visible", True
     if numbers is None:
         return visible, "unattributed", False

@@ -260,7 +260,7 @@ class Driver:
             self._report_loss(device, device.error_code)
         else:
             is_attributed = self._description["attribution"] != "unattributed"
-            exclusive = self._allocation.from_plugin and is_attributed
+            exclusive = self._allocation.is_whole_job and is_attributed
             with self._calling(device):
                 self._xids.watch(device)
                 processes = GpuProcesses(device, self._job, self._pid_check, exclusive)

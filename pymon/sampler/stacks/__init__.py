@@ -169,7 +169,7 @@ class _Watcher:
     def run(self) -> None:
         isolation = Isolation("stacks", self._log)
         with isolation:
-            cgroup = find_job_cgroup(self._launch.job_id)
+            cgroup = find_job_cgroup(self._launch.slurm_id or "")
             if cgroup and cgroup.counts_our_memory and not self._launch.ram_limit:
                 self._cgroup = cgroup  # py-spy would take from the job's own RAM.
             self._reader = self._open_reader()
