@@ -47,14 +47,15 @@ def load_all(
     root: Folder | None = None,
     log: LogOptions | None = None,
 ) -> list[Run]:
-    """Load a run for each task of an array or part of a heterogeneous job; else the one run."""
+    """Load a run for each of an array's tasks, or a job's parts or commands; else the one run."""
     if isinstance(job, str | os.PathLike) and logs.is_log(job):
         from pymon.logs.reading import read_log
 
         return [read_log(job, log)]
+    from pymon.store.overlaps import each_gpu_once
     from pymon.store.reading import open_run
 
-    return [open_run(recording) for recording in store.find(job, cluster=cluster, root=root)]
+    return each_gpu_once([*map(open_run, store.find(job, cluster=cluster, root=root))])
 
 
 def jobs(*, cluster: str | None = None, root: Folder | None = None) -> Jobs:

@@ -29,6 +29,7 @@ class Job:
 
     id: str  # As Slurm shows it: 123, 123_4, 123+1
     raw_id: str | None = None
+    in_job: str | None = None  # For one command of a Slurm job, that job's id
     cluster: str | None = None
     name: str | None = None
     user: str | None = None
@@ -67,6 +68,11 @@ class Job:
     elapsed_s: float | None = None
 
     @property
+    def is_command(self) -> bool:
+        """Whether this is one `pymon run`, and not a whole Slurm job."""
+        return "run-" in self.id
+
+    @property
     def was_requeued(self) -> bool:
         return self.attempts > 1 or bool(self.past_attempts)
 
@@ -91,6 +97,7 @@ class Gpu:
     memory_total_mib: int | None = None
     gpm: bool | None = None
     shared: bool | None = None
+    used: bool | None = None  # Outside Slurm: whether the command's processes used it
     mig_parent_uuid: str | None = None
 
 

@@ -133,6 +133,12 @@ class Run:
         """What could not be read. Damage inside a file shows only once its table has been read."""
         return self._source.quality()
 
+    @property
+    def other_gpus(self) -> set[str | None]:
+        """The UUIDs of the GPUs that a command outside Slurm could see, and did not use."""
+        gpus = [gpu for node in self.nodes for gpu in node.gpus]
+        return {gpu.uuid for gpu in gpus} - {gpu.uuid for gpu in gpus if gpu.used is not False}
+
     def scan(
         self, table: str, columns: Sequence[str] | None = None
     ) -> Iterator[tuple[str | None, pa.Table]]:

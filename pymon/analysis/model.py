@@ -326,7 +326,7 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """One run, or with `tasks`, a whole array or heterogeneous job."""
+    """One run, or with `tasks`, a whole array, a heterogeneous job or a job's commands."""
 
     job: Job | None
     path: Path | None
@@ -335,6 +335,7 @@ class Summary:
     dated: bool  # If not, times count from the first sample.
     attempts: tuple[Attempt, ...] = ()
     gpus: tuple[GpuSummary, ...]
+    other_gpus: tuple[GpuSummary, ...] = ()  # A command could see these, and did not use them.
     gpu_hours: GpuHours | None
     host: HostUsage | None
     energy_wh: float | None
@@ -367,6 +368,8 @@ class Summary:
     @property
     def gpus_at_once(self) -> list[GpuSummary]:
         """List the GPUs of the attempt that had most, or of the latest such attempt."""
+        if self.is_commands:
+            return list({(gpu.node, gpu.uuid or gpu.index): gpu for gpu in self.gpus}.values())
         if self.tasks:
             return [gpu for task in self.tasks for gpu in task.gpus_at_once]
         attempts = sorted({attempt for gpu in self.gpus for attempt in gpu.attempts}, reverse=True)
@@ -380,6 +383,11 @@ class Summary:
     def has_dates(self) -> bool:
         """Say whether the times are real dates. A log with only times of day falls in 1970."""
         return self.dated and self.span is not None and 5e8 < self.span.start < 2**33
+
+    @property
+    def is_commands(self) -> bool:
+        """Say whether this combines the `pymon run`s of a job."""
+        return not self.is_array and any(task.job and task.job.is_command for task in self.tasks)
 
     @property
     def is_array(self) -> bool:

@@ -25,9 +25,11 @@ def labelled_series(run: Run, table: str, *extra_columns: str) -> Iterator[tuple
             if len(rows):
                 yield node or "host", whole_series(rows, interval_s)
         return
+    others = run.other_gpus
     parents = {gpu.uuid: gpu.mig_parent_uuid for node in run.nodes for gpu in node.gpus}
     for node, rows in run.scan(table, ["gpu_index", "gpu_uuid", *columns]):
-        found = sorted(gpu_series(rows, interval_s), key=lambda gpu: gpu[1] or 0)
+        own = (gpu for gpu in gpu_series(rows, interval_s) if gpu[0] not in others)
+        found = sorted(own, key=lambda gpu: gpu[1] or 0)
         gpus = [
             GpuSummary(
                 node=node,

@@ -8,7 +8,7 @@ from pymon.analysis.allocation import job_span, last_attempt, past_attempts
 from pymon.analysis.findings import CHECKS, diagnose, diagnose_tasks
 from pymon.analysis.findings.case import Case
 from pymon.analysis.host import concurrent_usage, host_usage, sequential_usage
-from pymon.analysis.model import DataQuality, GpuHours, GpuSummary, HostUsage, Summary, hull
+from pymon.analysis.model import DataQuality, GpuHours, GpuSummary, HostUsage, Summary, hull, merged
 from pymon.analysis.rules import Rules
 from pymon.analysis.stacks import read_marks
 from pymon.analysis.survey import Survey, data_quality, unobserved_gpus
@@ -62,6 +62,7 @@ def summarize(run: Run, rules: Rules | None = None) -> Summary:
         dated=survey.dated,
         attempts=attempts,
         gpus=tuple(survey.gpus),
+        other_gpus=tuple(survey.other_gpus),
         gpu_hours=hours,
         idle_in=idle_time.places(charges, hours.lost * 3600) if hours and hours.lost else (),
         idle_stacks=idle_time.idle_stacks(sampled, span),
@@ -71,7 +72,8 @@ def summarize(run: Run, rules: Rules | None = None) -> Summary:
         quality=replace(quality, notes=(*quality.notes, *rules.problems)),
     )
     hosts = {host.whole.node: host for host in survey.hosts}
-    case = Case(figures, survey.profiles, hosts, rules.limits, read_marks(run))
+    launchers = {node.launch for node in run.nodes}
+    case = Case(figures, survey.profiles, hosts, rules.limits, read_marks(run), launchers)
     return diagnose(case, rules.site_advice)
 
 
@@ -127,7 +129,9 @@ def _whole_job(jobs: Sequence[Job], ended: bool) -> Job:
     ]
     whole = replace(
         first,
-        id=str(first.array_job_id or first.het_job_id or first.id),
+        id=str(first.array_job_id or first.het_job_id or _job_of_commands(jobs)),
+        name=first.name if not first.is_command or len({job.name for job in jobs}) == 1 else None,
+        in_job=None,
         raw_id=None,
         array_task_id=None,
         het_offset=None,
@@ -143,6 +147,8 @@ def _whole_job(jobs: Sequence[Job], ended: bool) -> Job:
     )
     if first.array_job_id is not None:
         return whole
+    if first.is_command:
+        return replace(whole, gpus=None)
     return replace(
         whole,
         cpus=known_sum(job.cpus for job in jobs),
@@ -153,6 +159,12 @@ def _whole_job(jobs: Sequence[Job], ended: bool) -> Job:
     )
 
 
+def _job_of_commands(jobs: Sequence[Job]) -> str:
+    """Give the id of the job that these ran in, or of its array if they are of several tasks."""
+    ids = [job.in_job or job.id for job in jobs]
+    return ids[0] if len(set(ids)) == 1 else ids[0].partition("_")[0]
+
+
 def _host(tasks: Sequence[Summary], is_array: bool) -> HostUsage | None:
     parts = [(task.host, task.span and task.span.seconds) for task in tasks if task.host]
     if not parts:
@@ -160,7 +172,19 @@ def _host(tasks: Sequence[Summary], is_array: bool) -> HostUsage | None:
     nodes = tuple(node for host, _ in parts for node in host.nodes)
     if is_array:
         return sequential_usage([(host, seconds or None) for host, seconds in parts], nodes)
-    return concurrent_usage([host for host, _ in parts], nodes)
+    if not any(task.job and task.job.is_command for task in tasks):
+        return concurrent_usage([host for host, _ in parts], nodes)
+    # Commands add up while they overlap, and then each had the same CPUs and RAM to draw on.
+    turns = []
+    for turn in merged(task.span for task in tasks if task.span):
+        hosts = [
+            t.host for t in tasks if t.host and t.span and turn.start <= t.span.start <= turn.end
+        ]
+        if hosts[1:]:
+            both = concurrent_usage(hosts)
+            hosts = [replace(both, cpus_requested=None, ram_requested_mib=None)]
+        turns += [(host, turn.seconds or None) for host in hosts]
+    return sequential_usage(turns, nodes)
 
 
 def _quality(parts: Sequence[DataQuality]) -> DataQuality:

@@ -39,6 +39,8 @@ class Survey:
         self.run = run
         self.job_id = run.job.id if run.job else None
         self.profiles: list[Profile] = []
+        self.other_gpus: list[GpuSummary] = []  # They are not the command's, and not judged.
+        self._others = run.other_gpus
         self.hosts: list[NodeHistory] = []
         self.intervals: list[float] = []
         self.dated = True
@@ -151,7 +153,10 @@ class Survey:
         if gpu.mig_parent_uuid and not gpu.gpm:
             samples = None  # Its only activity is dcgm-exporter's, which comes too late to match.
         profile = profile_gpu(summary, series, is_log, self._limits, samples, self._progress)
-        self.profiles.append(profile)
+        if gpu.uuid in self._others:
+            self.other_gpus.append(profile.figures)
+        else:
+            self.profiles.append(profile)
 
     def _record_coverage(
         self, node: NodeAllocation, series: Series | None, attempts: Iterable[int]
@@ -179,9 +184,11 @@ def _gpu_order(gpu: GpuSummary) -> tuple[object, ...]:
 
 def data_quality(survey: Survey) -> DataQuality:
     """Report what is missing from a run's data, or doubtful in it."""
-    run = survey.run
+    run, others = survey.run, survey.run.other_gpus
     events = tuple(
-        silences.with_outcome(event, survey.gpus, survey.last_rows) for event in _read_events(run)
+        silences.with_outcome(event, survey.gpus, survey.last_rows)
+        for event in _read_events(run)
+        if event.gpu_uuid is None or event.gpu_uuid not in others
     )
     read = run.quality  # This comes last, because damage is found only as tables are read.
     expected = {*(run.job.nodes if run.job else ()), *(sampler.node for sampler in run.nodes)}
@@ -226,6 +233,8 @@ def _notes(survey: Survey, events: tuple[Event, ...]) -> Iterator[str]:
     if any(event.kind == "driver_unavailable" for event in events) and not gpus:
         yield "No NVIDIA driver could be used, so only CPU, RAM and I/O were recorded."
     yield from silences.notes(events)
+    if (job := survey.run.job) and job.in_job and any(each.launch == "run" for each in samplers):
+        yield f"Only the command's own processes and GPUs were recorded, not all of job {job.in_job}."
     if unattributed := {s.node for s in samplers if s.attribution == "unattributed" and s.gpus}:
         yield (
             f"Unattributed GPUs on {listing(sorted(unattributed))}: nothing said which were the "
@@ -239,7 +248,8 @@ def _notes(survey: Survey, events: tuple[Event, ...]) -> Iterator[str]:
             "not be the driver's there, so these may be another job's GPUs."
         )
     if shared := [gpu_label(gpu) for gpu in gpus if gpu.shared and not gpu.mig_parent_uuid]:
-        yield f"Shared with other jobs, whose load is in the figures too: {listing(shared)}."
+        whom = "programs" if any(each.launch == "run" for each in samplers) else "jobs"
+        yield f"Shared with other {whom}, whose load is in the figures too: {listing(shared)}."
     if any(gpu.mig_parent_uuid for gpu in gpus):
         yield "A MIG slice's power, energy and temperature are those of the whole, shared GPU."
     if ignored := [gpu_label(gpu) for gpu in gpus if gpu.energy_counter_ignored]:

@@ -113,12 +113,13 @@ def _summarize(recordings: list[Recording], config: Config, to_file: bool) -> tu
     """Return the summary as `pymon summary` prints it, and its verdict."""
     from pymon.analysis.rules import Rules
     from pymon.analysis.summarize import summarize_all
+    from pymon.store.overlaps import each_gpu_once
     from pymon.store.reading import read_as_it_is
     from pymon.views import content
     from pymon.views.terminal import Terminal
     from pymon.views.text import to_text
 
-    summary = summarize_all(map(read_as_it_is, recordings), Rules.of_site(config))
+    summary = summarize_all(each_gpu_once([*map(read_as_it_is, recordings)]), Rules.of_site(config))
     # The courier does not know the user's locale, so a file gets ASCII.
     terminal = Terminal(unicode=False) if to_file else Terminal.of(sys.stderr)
     return to_text(summary, terminal), content.verdict(summary)

@@ -107,7 +107,7 @@ def location_options(command: _Command) -> _Command:
         type=click.Path(file_okay=False, readable=False),
         metavar="PATH",
         callback=not_empty,
-        help="Look under PATH, as given to --gpu-monitor-dir or `pymon run --dir`.",
+        help="Look under PATH, as given to --dir or --gpu-monitor-dir when recording.",
     )
     return cluster(root(command))
 

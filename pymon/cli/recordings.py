@@ -54,11 +54,11 @@ def list_command(limit: int | None, as_json: bool, cluster: str | None, root: st
         if len(found) > len(recordings):
             click.echo("There are older jobs. `pymon list --limit 0` shows them all.", err=True)
     else:
+        from pymon.store.missing import how_to_record
+
         which = f" of cluster {printable(cluster)}" if cluster else ""
         click.echo(
-            f"There are no recordings{which} under {printable(_root(root))}. To make one:\n"
-            "  sbatch --gpu-monitor job.sh\n"
-            "  pymon run -- python train.py",
+            f"There are no recordings{which} under {printable(_root(root))}. {how_to_record()}",
             err=True,
         )
 
@@ -86,7 +86,8 @@ def _with_gpu_count(recording: Recording) -> Recording:
     """Count the recorded GPUs where none were requested: in a `pymon run`, or without GPU GRES."""
     job = recording.job
     latest = [node for node in recording.nodes if node.attempt == job.attempts - 1]
-    if not job.gpus and any(node.attribution == "unattributed" for node in latest):
+    is_unsure = any(node.attribution == "unattributed" and node.launch != "run" for node in latest)
+    if not job.gpus and is_unsure:
         found = {(node.node, gpu.uuid, gpu.index) for node in latest for gpu in node.gpus}
         return replace(recording, job=replace(job, gpus=len(found) or None))
     with_driver = (
@@ -94,7 +95,7 @@ def _with_gpu_count(recording: Recording) -> Recording:
     )
     if not any(node.launch == "run" for node in with_driver):
         return recording
-    count = max(len(node.gpus) for node in recording.nodes)
+    count = max(sum(gpu.used is not False for gpu in node.gpus) for node in recording.nodes)
     return replace(recording, job=replace(job, gpus=count))
 
 

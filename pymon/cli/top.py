@@ -53,7 +53,9 @@ def top_command(
     if node == _THIS_NODE:
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     everyone = everyone or node is not None
-    running = RunningJobs(roots_to_read(root, everyone), everyone, cluster, site_rules().limits)
+    is_own_view = not (everyone or root or cluster or prometheus)
+    roots, limits = roots_to_read(root, everyone), site_rules().limits
+    running = RunningJobs(roots, everyone, cluster, limits, lists_unrecorded=is_own_view)
 
     def take() -> Snapshot:
         return views.on_node(running.snapshot(), node) if node else running.snapshot()

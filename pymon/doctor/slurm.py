@@ -5,7 +5,6 @@ import glob
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -112,9 +111,8 @@ def _check_devices(site: Site) -> Check:
 
 
 def check_flag() -> Check:
-    with suppress(commands.NoAnswerError):
-        if "--gpu-monitor" in commands.run("sbatch", "--help"):
-            return Check("flag", "ok", "sbatch has --gpu-monitor.")
+    if commands.has_plugin():
+        return Check("flag", "ok", "sbatch has --gpu-monitor.")
     return Check(
         "flag",
         "fault",

@@ -30,6 +30,7 @@ from pymon.schema import TABLES
 from pymon.store import missing, task_ranges
 from pymon.store.description import Recording
 from pymon.store.journal import BLOCK_BYTES, Journal
+from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.undelivered import overdue_after_s, start_apart
 
@@ -247,7 +248,11 @@ class LiveJob:
         return Run(self._source, job=job, nodes=found.nodes, path=found.path, ended=found.ended)
 
     def node(self, name: str | None) -> LiveNode:
-        return self._nodes.get(name, LiveNode())
+        """Give a node's latest rows, without those of GPUs that the command does not use."""
+        node = self._nodes.get(name, LiveNode())
+        others = self.run().other_gpus if len(self.recording.job.nodes) == 1 else set()
+        own = {key: rows for key, rows in node.gpus.items() if rows[-1]["gpu_uuid"] not in others}
+        return replace(node, gpus=own)
 
     def node_names(self) -> list[str | None]:
         """List the latest attempt's nodes, whether or not they have recorded anything."""
@@ -312,7 +317,7 @@ class Follower:
     def summary_so_far(self, rules: Rules) -> Summary | None:
         """Analyse the rows so far, or return the last result if that is recent."""
         if self._jobs and (started := time.monotonic()) >= self._analyse_at:
-            self._summary = summarize_all([job.run() for job in self.jobs], rules)
+            self._summary = summarize_all(each_gpu_once([job.run() for job in self.jobs]), rules)
             took_s = time.monotonic() - started
             self._analyse_at = started + max(_ANALYSE_EVERY_S, took_s / _ANALYSIS_CPU_SHARE)
         return self._summary

@@ -86,6 +86,8 @@ def recent_gpus(
         unlisted = RecentGpu(node=node.node, index=history.index, uuid=history.uuid)
         name = history.uuid or history.index
         found[name] = history.with_figures(found.get(name, unlisted), cut_short)
+    for other in (gpu for gpu in node.gpus if gpu.used is False):
+        found.pop(other.uuid or other.index, None)
     return sorted(found.values(), key=lambda gpu: gpu.index or 0)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pymon.analysis.thresholds import Thresholds
+from pymon.config import user_name
 from pymon.errors import PymonError
 from pymon.job import Job
 from pymon.limits import is_shortage
@@ -22,6 +23,7 @@ from pymon.recording.tail import JournalEnds
 from pymon.slurm import queries
 from pymon.store.description import fields_of, node_of
 from pymon.store.directories import Contents, Directory, find_directories, owner_name, skip_reason
+from pymon.store.overlaps import Sighting, repeated
 from pymon.store.undelivered import overdue_after_s
 from pymon.waiting import Levels
 
@@ -38,6 +40,7 @@ class Snapshot:
     time: float
     jobs: list[RunningJob]  # The most wasteful first
     skipped: dict[str, list[str]]  # Paths, by the reasons that `pymon usage` gives too
+    unrecorded: Sequence[str] = ()  # The caller's running jobs that nothing records
 
 
 @dataclass
@@ -56,8 +59,14 @@ class RunningJobs:
     """Takes snapshots of the jobs under some roots: the caller's own, or everyone's."""
 
     def __init__(
-        self, roots: Sequence[str], everyone: bool, cluster: str | None, limits: Thresholds
+        self,
+        roots: Sequence[str],
+        everyone: bool,
+        cluster: str | None,
+        limits: Thresholds,
+        lists_unrecorded: bool = False,
     ) -> None:
+        self._lists_unrecorded = lists_unrecorded
         # The site may have symlinked two homes to one directory.
         self._roots = {os.path.realpath(root): root for root in roots}.values()
         self._everyone, self._cluster, self._limits = everyone, cluster, limits
@@ -70,13 +79,21 @@ class RunningJobs:
         if time.time() - self._asked >= _ASK_SLURM_EVERY_S:
             self._ask_slurm([each.job for each in found])
         now, jobs = time.time(), []
-        monitored = {_key(each.job) for each in found if each.directory.name.isdecimal()}
-        for each in found:
-            is_counted_twice = not each.directory.name.isdecimal() and _key(each.job) in monitored
-            if not is_counted_twice and (job := self._if_running(each, now)):
+        monitored = {_key(each.job) for each in found if not each.job.is_command}
+        counted = [e for e in found if not (e.job.is_command and _key(e.job) in monitored)]
+        recorded = set()
+        for each in _each_gpu_once(counted):
+            if job := self._if_running(each, now):
+                recorded.add(job.raw_id)
                 jobs.append(judge(job, each.directory.path, each.gpus, each.pace, self._limits))
+        unrecorded = [
+            row.id
+            for row in self._rows.values()
+            if self._lists_unrecorded and row.state == "RUNNING" and row.raw_id not in recorded
+            if row.user == user_name()
+        ]
         jobs.sort(key=lambda job: (-(job.wasted_gpus or 0.0), -(job.idle_s or 0.0), job.job))
-        return Snapshot(now, [job for job in jobs if job.gpu_count], dict(skipped))
+        return Snapshot(now, [job for job in jobs if job.gpu_count], dict(skipped), unrecorded)
 
     def _read_all(self, skipped: dict[str, list[str]]) -> Iterator[_Found]:
         directories = list(self._unsealed(skipped))
@@ -108,8 +125,9 @@ class RunningJobs:
                 skipped["unsafe" if skip_reason(error) == "unsafe" else "private"].append(root)
 
     def _ask_slurm(self, jobs: Sequence[Job]) -> None:
-        if ids := {job.raw_id for job in jobs if job.raw_id}:
-            rows = queries.queue(ids, {job.user or "" for job in jobs}).rows
+        ids, users = {job.raw_id for job in jobs if job.raw_id}, {job.user or "" for job in jobs}
+        if ids or self._lists_unrecorded:
+            rows = (queries.queue(()) if self._lists_unrecorded else queries.queue(ids, users)).rows
             self._rows = {((row.cluster or "").lower(), row.raw_id): row for row in rows}
             self._asked = time.time()
 
@@ -117,7 +135,7 @@ class RunningJobs:
         """Return the job as it stands now. A node that died leaves no end, so Slurm decides."""
         job, row = found.job, self._rows.get(_key(found.job))
         is_heard = now - found.directory.changed_s < found.overdue_s + _GIVEN_UP_S
-        is_slurm_job = found.directory.name.isdecimal()
+        is_slurm_job = not job.is_command
         if row is None or self._asked < found.sampled_from or row.user != job.user:
             elapsed_s = now - job.start_time.timestamp() if job.start_time else None
             return replace(job, state="RUNNING", elapsed_s=elapsed_s) if is_heard else None
@@ -136,6 +154,20 @@ class RunningJobs:
 
 def _key(job: Job) -> tuple[str, str]:
     return (job.cluster or "").lower(), job.raw_id or ""
+
+
+def _each_gpu_once(found: list[_Found]) -> list[_Found]:
+    sightings = (
+        Sighting(place, (_key(each.job), gpu.node, gpu.uuid))
+        for place, each in enumerate(found)
+        for gpu in each.gpus
+        if each.job.is_command and each.job.raw_id and gpu.uuid
+    )
+    for sighting in repeated(sightings):
+        each = found[sighting.recording]
+        each.gpus = [gpu for gpu in each.gpus if gpu.uuid != sighting.thing[-1]]
+        each.job = replace(each.job, gpus=None)
+    return found
 
 
 def _read(directory: Directory, contents: Contents, look_back_s: float) -> _Found | None:
@@ -173,9 +205,10 @@ def _job(directory: Directory, parsed: layout.RecordingId, about: dict[str, Any]
     """Describe the job. Its user is the directory's owner, whatever the job file says."""
     told = Job(**fields_of(Job, {**about, "id": str(about.get("id"))}))
     names = about["nodes"] if isinstance(about.get("nodes"), list) else []
+    is_shown = _PART_OF_A_JOB.fullmatch(told.id) or layout.is_run_in(told.id, directory.name)
     return replace(
         told,
-        id=told.id if _PART_OF_A_JOB.fullmatch(told.id) and not parsed.is_run else directory.name,
+        id=told.id if is_shown and not parsed.is_run else directory.name,
         raw_id=parsed.slurm_id,
         cluster=directory.cluster,
         user=owner_name(directory.uid),

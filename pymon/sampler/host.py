@@ -142,7 +142,7 @@ class HostSource(Source):
             held = sum(map(_proportional_share, self._processes.pymons_own))
             self._description["monitor_ram_mib"] = round(held / _MIB) or None
             if isinstance(self._ram, CgroupRam):
-                self._ram.monitor_bytes = held
+                self._ram.leave_out(held)
 
     def _report_oom_kills(self) -> None:
         if self._job_cgroup and (kills := self._job_cgroup.new_oom_kills()):
@@ -169,7 +169,7 @@ class CgroupRam:
         self.peak = 0
         self._charged_peak = cgroup.memory_charged_peak()
         self._cache = self._io = 0
-        self.monitor_bytes = 0  # Of all of pymon's processes, where they have been weighed
+        self._monitor_bytes = 0  # Of all of pymon's processes, where they have been weighed
         self.update()
 
     def update(self) -> None:
@@ -177,11 +177,16 @@ class CgroupRam:
         if used is None:
             self.used = None
             return
-        sampler_bytes = self.monitor_bytes
+        sampler_bytes = self._monitor_bytes
         if self._cgroup.counts_our_memory and not sampler_bytes:
             sampler_bytes = _kib(procfs.read("/proc/self/status"), b"RssAnon:")
         self.used = max(used - sampler_bytes, 0)
         self.peak = max(self.peak, self.used, self._peak_since_update(used) - sampler_bytes)
+
+    def leave_out(self, monitor_bytes: int) -> None:
+        if not self._monitor_bytes:
+            self.peak = 0  # It included them.
+        self._monitor_bytes = monitor_bytes
 
     def _peak_since_update(self, used: int) -> int:
         """Return the kernel's high-water mark, less all the page cache that it may include."""

@@ -54,6 +54,14 @@ def run(command: str, *arguments: str, timeout_s: float | None = None) -> str:
     return done.stdout.decode(errors="backslashreplace")
 
 
+def has_plugin() -> bool:
+    """Tell whether sbatch takes the plugin's flag here. The controller is not asked."""
+    try:
+        return "--gpu-monitor" in run("sbatch", "--help")
+    except NoAnswerError:
+        return False
+
+
 def release() -> tuple[int, int]:
     """Return Slurm's release, such as (24, 11). The controller is not asked."""
     if not (found := re.search(r"([0-9]+)\.([0-9]+)", run("scontrol", "--version"))):

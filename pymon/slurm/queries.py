@@ -103,8 +103,8 @@ class GpuUse(NamedTuple):
 def queue(ids: Collection[str], users: Collection[str] = ()) -> Answer:
     """Ask the controller about jobs of `users`, by default the caller. Other jobs may come too.
 
-    One id of an array or heterogeneous job gives all its parts. The controller forgets a job
-    minutes after its end.
+    No id gives all of them. One id of an array or heterogeneous job gives all its parts. The
+    controller forgets a job minutes after its end.
     """
     separator = _separator()
     columns = ",".join(f"{name}:{separator}" for _, name, _ in _FIELDS)
@@ -171,7 +171,7 @@ def real_signal(number: int | None) -> int | None:
 
 def _narrowest_filter(ids: Collection[str], users: Collection[str]) -> list[str]:
     """Choose squeue's filter. It fetches the whole queue unless given one job or one user."""
-    if len(ids) > 1 and len(users) <= 1:
+    if len(ids) != 1 and len(users) <= 1:
         with suppress(KeyError, ValueError):
             uids = [pwd.getpwnam(name).pw_uid for name in users] or [os.getuid()]
             return [f"--user={uids[0]}"]

@@ -97,7 +97,9 @@ def describe(directory: Path, as_command: bool = False) -> Description:
     ends = [end for marker in last_markers.values() if (end := to_time(marker.get("end_ms")))]
     job = _job(directory, jobs, attempt, [node for node in nodes if node.attempt == attempt])
     outcome = read_json(layout.outcome_file(directory, attempt)) or {}
-    if not outcome and all_marked and (parsed := layout.parse_id(job.id)) and parsed.is_run:
+    # A command's outcome is not that of the job that it recorded, and needs all of its nodes.
+    is_unfinished = not all_marked and any(node.launch == "run-job" for node in nodes)
+    if not outcome and not is_unfinished and "command" not in jobs.get(attempt, {}):
         outcome = _commands_outcome(list(last_markers.values()), max(ends, default=None))
     recorded = {
         number: _attempt(number, jobs.get(number, {}), nodes)
@@ -130,7 +132,7 @@ def _commands_outcome(markers: list[dict[str, Any]], end: datetime | None) -> di
     """Take the outcome from the nodes that ran the command. If it failed on any, it failed."""
     told = [marker for marker in markers if "state" in marker]
     worst = max(told, key=lambda marker: marker["state"] != "COMPLETED", default={})
-    return worst | {"end_ms": to_ms(end)}
+    return worst and worst | {"end_ms": to_ms(end)}
 
 
 def _job(directory: Path, jobs: dict[int, dict[str, Any]], attempt: int, nodes: list[Node]) -> Job:
@@ -141,6 +143,8 @@ def _job(directory: Path, jobs: dict[int, dict[str, Any]], attempt: int, nodes: 
         values["cluster"] = directory.parent.name
     for content in jobs.values():
         values |= fields_of(Job, content)
+    if (own := layout.parse_id(values["id"])) and own.is_run:
+        values.setdefault("in_job", own.slurm_id)
     # An earlier attempt tells the request, but not where or when this one ran.
     last = _attempt(attempt, jobs.get(attempt, {}), nodes)
     values |= {

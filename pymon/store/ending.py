@@ -77,9 +77,10 @@ def _when_all_nodes_have_ended(launch: Launch, config: Config) -> list[Descripti
 
 
 def _describe(launch: Launch, config: Config) -> Description | None:
-    pointer = layout.pointer_file(config.root, launch.cluster, launch.job_id)
-    elsewhere = None if launch.chosen_root else layout.read_pointer(pointer)
-    about = describe(elsewhere or destination.final_directory(launch, config))
+    if launch.chosen_root:
+        about = describe(destination.final_directory(launch, config))
+    else:
+        about = describe(destination.find_directory(config, launch.cluster, launch.job_id))
     # Anything older is an earlier job's that had the same id.
     is_this_job = (about.last_start_ms or 0) >= launch.began_ms - SLACK_MS
     return about if is_this_job and (about.has_streams or about.all_marked) else None
@@ -109,7 +110,9 @@ def _once_all_have_ended(directory: Path) -> list[Recording]:
         if time.monotonic() > deadline:
             break
         time.sleep(0.1)
-    return settle([about]) if about.all_marked and _claim(directory) else []
+    if not (about.all_marked and _claim(directory)):
+        return []
+    return [replace(each, job=replace(each.job, id=directory.name)) for each in settle([about])]
 
 
 def _has_ended_in(directory: Path, step: str | None) -> bool:

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +18,6 @@ from pymon.store.undelivered import why_not_writable
 
 JUST_STARTED_S = JUST_ENDED_S = 30
 
-_HOW_TO_RECORD = (
-    "Submit with `sbatch --gpu-monitor job.sh`, or put `pymon run --` before the command."
-)
 _BRIEF_S = 600
 _RECORD_AFTER = " A site that records every job may leave out young ones (record_after=)."
 _WHERE_FAULTS_GO = "the job's output or slurmd's log says why"
@@ -29,6 +25,16 @@ _WHERE_FAULTS_GO = "the job's output or slurmd's log says why"
 
 def _not_ready(status: str, advice: str) -> JobNotReadyError:
     return JobNotReadyError(f"{status} {advice}", status)
+
+
+def how_to_record() -> str:
+    if commands.has_plugin():
+        return (
+            "Submit with `sbatch --gpu-monitor job.sh`, or put `pymon run --` before the command."
+        )
+    if commands.find("sbatch"):
+        return "Put the line `pymon attach` near the top of the job's script."
+    return "Put `pymon run --` before the command."
 
 
 def ask(job_id: str) -> slurm.Answer:
@@ -86,7 +92,7 @@ def _held_up(job_id: str, row: slurm.Row, catalog: Catalog) -> JobNotFoundError 
         status = f"Job {job_id} has no recording yet, as its nodes cannot write in {directory}."
     else:
         return None
-    advice = f"If it had --gpu-monitor, {_where_rows_wait()}"
+    advice = f"If it is being recorded, {_where_rows_wait()}"
     return JobNotFoundError(f"{status} {advice}") if row.final else _not_ready(status, advice)
 
 
@@ -110,7 +116,7 @@ def unknown(job_id: str, catalog: Catalog, answer: slurm.Answer | None = None) -
 
 
 def none_yet(catalog: Catalog) -> str:
-    return f"You have no recordings {_place(catalog)}. {_HOW_TO_RECORD}"
+    return f"You have no recordings {_place(catalog)}. {how_to_record()}"
 
 
 def without_samples(recording: Recording) -> JobNotFoundError:
@@ -148,8 +154,8 @@ def not_a_recording(directory: Path) -> str:
     if layout.is_recording(directory.parent):
         return f"{directory} is a part of a recording. Give the whole directory: {directory.parent}"
     return (
-        f"{directory} is not a job's directory, such as `pymon path` prints. If you gave it "
-        "to --gpu-monitor-dir, give it to --dir."
+        f"{directory} is not a job's directory, such as `pymon path` prints. If you stored "
+        "recordings under it, give it to --dir."
     )
 
 
@@ -163,10 +169,11 @@ def _still_to_come(job_id: str, row: slurm.Row) -> JobNotReadyError | None:
             f"Job {job_id} is pending{reason}.", "Nothing is recorded yet. Try again once it runs."
         )
     if row.state == "CONFIGURING" or time.time() - (row.start_ms or 0) / 1000 < JUST_STARTED_S:
+        asks = "has --gpu-monitor or" if commands.has_plugin() else "has"
         return _not_ready(
-            f"Job {job_id} has only just started, and has no recording yet.",
-            "If it was submitted with --gpu-monitor, try again in a few seconds. "
-            + _how_to_attach(row),
+            f"Job {job_id} has only just started, and has no recording yet. Unless it {asks} "
+            f"`pymon attach` in its script, record it with `pymon attach {row.id}`.",
+            "If it has, try again in a few seconds.",
         )
     return None
 
@@ -182,38 +189,18 @@ def _why_none(job_id: str, row: slurm.Row, catalog: Catalog) -> str:
     if row.final and not row.start_ms:
         return f"{job} ended as {row.state} before it started, so there was nothing to record."
     none = f"{job} ({row.state}) has no recording {_place(catalog)}"
-    is_brief = (row.elapsed_s or 0) < _BRIEF_S
-    too_young = _RECORD_AFTER if is_brief else ""
+    if row.final and not commands.has_plugin():
+        return f"{none}. {how_to_record()} If it had that line, its output says what went wrong."
+    too_young = _RECORD_AFTER if (row.elapsed_s or 0) < _BRIEF_S else ""
     if not row.final:
-        return f"{none}. If it had --gpu-monitor, {_WHERE_FAULTS_GO}.{too_young} " + _how_to_attach(
-            row
-        )
+        flag = f" If it had --gpu-monitor, {_WHERE_FAULTS_GO}.{too_young}" * commands.has_plugin()
+        return f"{none}.{flag} To record it from now on: pymon attach {row.id}"
     if time.time() - (row.end_ms or 0) / 1000 < JUST_ENDED_S:
         too_young += " The rows of a busy node can take a little longer to arrive."
     return (
-        f"{none}: most likely it was submitted without --gpu-monitor. {_HOW_TO_RECORD} "
+        f"{none}: most likely it was submitted without --gpu-monitor. {how_to_record()} "
         f"If it had the flag, {_WHERE_FAULTS_GO}.{too_young}"
     )
-
-
-def _how_to_attach(row: slurm.Row) -> str:
-    # Unless the extern step adopts the sampler, the recording lasts only as long as the new step.
-    command = "true" if _extern_step_adopts() else "sleep infinity &"
-    return (
-        "If it runs without --gpu-monitor, record it from now on: "
-        f"srun --jobid {row.raw_id} --overlap --gpu-monitor {command}"
-    )
-
-
-def _extern_step_adopts() -> bool:
-    """Tell whether the extern step adopts a sampler that a later step starts: spank/adoption.h."""
-    settings = conf.settings()
-    namespaces = settings.get("namespacetype", "") + settings.get("jobcontainertype", "")
-    contained = re.search("contain|x11|runinjob", settings.get("prologflags", "").lower())
-    with suppress(commands.NoAnswerError):
-        if contained and "linux" not in namespaces:
-            return not (23, 2) <= commands.release() < (25, 11)
-    return False
 
 
 def _place(catalog: Catalog) -> str:

@@ -155,6 +155,8 @@ def _settle_job(about: Description, query: _SlurmQuery, notes: list[str]) -> tup
     if queued and not queued.final and not ending:
         if queued.state == "PENDING":
             notes.append("The job was requeued and waits to run again.")
+        elif queued.state == "RUNNING" and about.all_marked:
+            notes.append(f"Nothing records the job now. To go on: pymon attach {queued.id}")
         return _with_history(about, queued, query), False, False
     accounted = query.accounted(about)
     row = accounted if accounted and (accounted.final or not queued) else queued

@@ -32,16 +32,18 @@ def record_of(summary: Summary, owner: int) -> Record:
     """Keep the job's identity, its GPU-hours and energy by GPU model, and each finding's cost."""
     job = summary.job
     assert job
-    by_model = defaultdict(list)
-    for gpu in summary.gpus:
-        by_model[_text(gpu.name)].append(gpu)
-    models = {name: GpuHours.sum(gpu.gpu_hours for gpu in own) for name, own in by_model.items()}
-    energy = {name: known_sum(gpu.energy_wh for gpu in own) for name, own in by_model.items()}
     # Each MIG slice reports its whole board's energy, which the job's total counts only once.
-    share = (summary.energy_wh or 0.0) / (known_sum(energy.values()) or 1.0)
+    share = (summary.energy_wh or 0.0) / (known_sum(gpu.energy_wh for gpu in summary.gpus) or 1.0)
+    # The commands of one job may repeat a GPU, so theirs are kept apart until that is known.
+    groups = defaultdict(list)
+    for gpu in summary.gpus:
+        place = (gpu.node, gpu.uuid, bool(gpu.shared)) if job.in_job else None
+        groups[_text(gpu.name), place].append(gpu)
+    models = {key: GpuHours.sum(gpu.gpu_hours for gpu in own) for key, own in groups.items()}
+    energy = {key: known_sum(gpu.energy_wh for gpu in own) for key, own in groups.items()}
     seen = GpuHours.sum(models.values()) or GpuHours()
     if (unseen := (summary.gpu_hours or seen).total - seen.total) > 1e-9:
-        models[None] = GpuHours.sum([models.get(None), GpuHours(unobserved=unseen)])
+        models[None, None] = GpuHours.sum([models.get((None, None)), GpuHours(unobserved=unseen)])
     return {
         "job": _text(job.id),
         "name": _text(job.name),
@@ -51,14 +53,21 @@ def record_of(summary: Summary, owner: int) -> Record:
         "partition": _text(job.partition),
         "state": _text(job.state),
         "end_s": job.end_time.timestamp() if job.end_time else summary.span and summary.span.end,
+        "start_s": summary.span and summary.span.start,
         "verdict": summary.verdict,
         "partly_damaged": bool(summary.quality.damaged_files),
         "models": [
-            {"model": name, "energy_wh": (wh := energy.get(name)) and wh * share, **asdict(hours)}
-            for name, hours in models.items()
+            {"model": key[0], "gpu": key[1], "energy_wh": (wh := energy.get(key)) and wh * share}
+            | asdict(hours)
+            for key, hours in models.items()
             if hours
         ],
         "findings": {finding.code: finding.lost_gpu_hours for finding in summary.findings},
+        "found_on": {
+            finding.code: [summary.gpus[place].uuid for place in finding.gpus]
+            for finding in summary.findings
+            if job.in_job
+        },
     }
 
 

@@ -14,6 +14,7 @@ from pymon.arrays import known_sum
 from pymon.recording.layout import RecordingId, parse_id
 from pymon.slurm import queries as slurm
 from pymon.store.directories import Directory, UnsafeError, find_directories
+from pymon.store.overlaps import Sighting, repeated
 from pymon.usage.records import LOST_PARTS, PARTS, Cache, Record
 
 # A job can end this long after its files last changed, if its nodes died and Slurm noticed late.
@@ -135,13 +136,41 @@ def _is_gone(path: str, fully_listed: tuple[str, ...]) -> bool:
 
 
 def _drop_double_counts(found: Gathered) -> None:
-    """Drop each `pymon run` inside a job that the plugin recorded too, with the same GPU-hours."""
-    jobs = {(record["cluster"], os.path.basename(record["path"])) for record in found.records}
-    found.records = [
+    """Drop each `pymon run` whose job has its own recording, and GPUs that commands repeat."""
+    jobs = {
+        (record["cluster"], os.path.basename(record["path"]))
+        for record in found.records
+        if not _run_id(record)
+    }
+    records = [
         record
         for record in found.records
         if not (run := _run_id(record)) or (record["cluster"], run.slurm_id) not in jobs
     ]
+    sightings = [
+        Sighting(place, (job, gpu[0], gpu[1]), record["start_s"] or 0.0, record["end_s"], gpu[2])
+        for place, record in enumerate(records)
+        for part in record["models"]
+        if (gpu := part["gpu"]) and gpu[1]
+        for job in [(record["user"], record["cluster"], record["job"].partition("-")[0])]
+    ]
+    hidden = defaultdict(set)
+    for sighting in repeated(sightings):
+        hidden[sighting.recording].add(sighting.thing[-1])
+    for place, uuids in hidden.items():
+        records[place] = _without_gpus(records[place], uuids)
+    found.records = [record for record in records if record["models"]]
+
+
+def _without_gpus(record: Record, uuids: set[str | None]) -> Record:
+    """Leave out those GPUs' hours, and their share of each finding's cost."""
+    findings = {}
+    for code, cost in record["findings"].items():
+        gpus = record["found_on"][code]
+        if share := sum(uuid not in uuids for uuid in gpus) / len(gpus) if gpus else 1.0:
+            findings[code] = cost and cost * share
+    models = [part for part in record["models"] if not part["gpu"] or part["gpu"][1] not in uuids]
+    return record | {"models": models, "findings": findings}
 
 
 def _run_id(record: Record) -> RecordingId | None:
@@ -195,8 +224,9 @@ def _grouped(records: Sequence[Record], by: str) -> Iterable[Row]:
     groups: dict[str | None, list[Record]] = defaultdict(list)
     for record in records:
         if by == "gpu-model":
-            for part in record["models"]:
-                groups[part["model"]].append({**record, "models": [part]})
+            for model in dict.fromkeys(part["model"] for part in record["models"]):
+                parts = [part for part in record["models"] if part["model"] == model]
+                groups[model].append({**record, "models": parts})
         elif by == "month":
             groups[f"{datetime.fromtimestamp(record['end_s']):%Y-%m}"].append(record)
         else:

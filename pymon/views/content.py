@@ -70,15 +70,20 @@ def header(summary: Summary, every_attempt: bool = False) -> Header:
         length = words.duration(summary.span.seconds) if summary.span else "Unknown duration"
         title = f"Log {summary.path.name}" if summary.path else "Log"
         return Header(title, [_join(length, _start(summary), _hardware(summary))])
-    kind = "Array" if summary.is_array else "Heterogeneous job" if summary.tasks else "Job"
+    has_parts = summary.tasks and not summary.is_commands
+    kind = "Array" if summary.is_array else "Heterogeneous job" if has_parts else "Job"
     name = job.name or ""
     name = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
     title = f"{kind} {job.id}  {name}".rstrip()
-    state = _task_states(summary) if summary.is_array else _state(summary, job)
+    state = (
+        _task_states(summary) if summary.is_array or summary.is_commands else _state(summary, job)
+    )
     details = [_join(state, _start(summary))]
     owner = job.user and f"user {job.user}", job.partition and f"partition {job.partition}"
     if place := _join(_hardware(summary), *owner):
         details.append(place)
+    if summary.is_commands:
+        return Header(title, details, [*_commands(summary.tasks, every_attempt)])
     if summary.is_array:
         if requeued := sum(task.job.was_requeued for task in summary.tasks if task.job):
             details.append(f"Requeued: {words.count(requeued, 'task')}")
@@ -89,6 +94,16 @@ def header(summary: Summary, every_attempt: bool = False) -> Header:
         attempts = [(f"#{each.attempt + 1}", _attempt(first, job, each)) for each in shown]
         return Header(title, [*details, _requeues(first, job) + hint], attempts)
     return Header(title, details)
+
+
+def _commands(tasks: Sequence[Summary], every_one: bool) -> Iterator[Field]:
+    """Number a job's commands, as the table of GPUs does, and give each one's own id."""
+    shown = tasks if every_one else tasks[:_MOST_ATTEMPTS]
+    for number, task in enumerate(shown, 1):
+        if job := task.job:
+            yield f"#{number}", f"{job.id}  {_join(job.name, _state(task, job))}"
+    if rest := len(tasks) - len(shown):
+        yield "", f"and {rest:,} more: see --all."
 
 
 def _join(*parts: str | None) -> str:
@@ -125,7 +140,8 @@ def _time_limit(job: Job) -> str:
 def _task_states(summary: Summary) -> str:
     states = Counter(task.job.state or "unknown" for task in summary.tasks if task.job)
     counts = ", ".join(f"{number} {state}" for state, number in states.most_common())
-    return f"{words.count(len(summary.tasks), 'task')} recorded: {counts}"
+    noun = "task" if summary.is_array else "command"
+    return f"{words.count(len(summary.tasks), noun)} recorded: {counts}"
 
 
 def _start(summary: Summary) -> str:
@@ -271,6 +287,10 @@ def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
 
 def resources(summary: Summary) -> Iterator[Field]:
     """Give the GPUs' counters, CPU, RAM, energy, training, and a failed job's last readings."""
+    if others := summary.other_gpus:
+        means = [(words.gpu_label(gpu), gpu.util_mean_pct) for gpu in others]
+        loads = [name if pct is None else f"{name} at {words.percent(pct)}" for name, pct in means]
+        yield "Others", f"Not used by the command, and not judged: {words.listing(loads, 8)}"
     yield from _chip(summary)
     if summary.host is not None:
         yield "CPU", _cpu(summary.host, summary)

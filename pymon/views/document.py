@@ -5,7 +5,16 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pymon.analysis.model import DataQuality, Finding, GpuHours, Place, Span, Summary, Training
+from pymon.analysis.model import (
+    DataQuality,
+    Finding,
+    GpuHours,
+    GpuSummary,
+    Place,
+    Span,
+    Summary,
+    Training,
+)
 from pymon.analysis.words import gpu_label
 
 FORMAT_VERSION = 1
@@ -29,10 +38,8 @@ def to_document(summary: Summary) -> Json:
         "duration_s": _plain(summary.span.seconds) if summary.span else None,
         "first_look": summary.first_look,
         "attempts": [_record(attempt, origin) for attempt in summary.attempts],
-        "gpus": [
-            {**_record(gpu, omit="trace power_trace"), "gpu_hours": _hours(gpu.gpu_hours)}
-            for gpu in summary.gpus
-        ],
+        "gpus": [*map(_gpu, summary.gpus)],
+        "other_gpus": [*map(_gpu, summary.other_gpus)],
         "host": host and {**_record(host, omit="nodes"), "nodes": [*map(_record, host.nodes)]},
         "training": summary.training and _training(summary.training, origin),
         "idle_in": [*map(_place, summary.idle_in)],
@@ -61,6 +68,10 @@ def _overview(summary: Summary) -> Json:
         "gpu_hours": _hours(summary.gpu_hours),
         "energy_wh": _plain(summary.energy_wh),
     }
+
+
+def _gpu(gpu: GpuSummary) -> Json:
+    return {**_record(gpu, omit="trace power_trace"), "gpu_hours": _hours(gpu.gpu_hours)}
 
 
 def _hours(hours: GpuHours | None) -> Json:

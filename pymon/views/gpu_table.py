@@ -73,6 +73,10 @@ def _label(group: Group, summary: Summary) -> str:
     if len(group) == 1:
         is_named = first.index is not None or first.uuid or first.node
         label = words.gpu_label(first) if is_named else "0"
+        if summary.is_commands:
+            return (
+                f"#{[task.label for task in summary.tasks].index(first.job_id or '') + 1} {label}"
+            )
         return f"{first.job_id} {label}" if summary.tasks else label
     labels = words.gpu_ranges(group)
     named = words.listing(labels)

@@ -72,8 +72,10 @@ def _write_gpus(page: Page, summary: Summary, every_gpu: bool) -> None:
 
 def _why_no_gpus(summary: Summary) -> str:
     job, quality = summary.job, summary.quality
+    if summary.other_gpus:
+        return "None of the command's processes was seen on a GPU."
     if quality.no_gpus_allocated:
-        is_command = job is None or "run-" in job.id
+        is_command = job is None or job.is_command
         return "The command was given no GPUs." if is_command else "Slurm gave this job no GPUs."
     if quality.unobserved_gpus:
         return f"None was recorded, of the {quality.unobserved_gpus} that the job was given."

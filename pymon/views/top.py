@@ -42,7 +42,9 @@ def to_json(snapshot: Snapshot) -> str:
         for job in snapshot.jobs
     ]
     when = time.strftime("%FT%TZ", time.gmtime(snapshot.time))
-    return json.dumps({"time": when, "jobs": jobs, "skipped": snapshot.skipped})
+    return json.dumps(
+        {"time": when, "jobs": jobs, "skipped": snapshot.skipped, "unrecorded": snapshot.unrecorded}
+    )
 
 
 def print_once(snapshot: Snapshot, node: str | None) -> None:
@@ -69,10 +71,7 @@ def to_text(snapshot: Snapshot, node: str | None, terminal: Terminal, most_jobs:
     page, jobs = Page(terminal), snapshot.jobs
     place = f" on {node}" if node else ""
     if not jobs:
-        page.paragraph(
-            f"No recorded job is running{place}. A job appears if it has GPUs and was submitted "
-            "with --gpu-monitor, unless the site keeps recordings on the nodes until jobs end."
-        )
+        page.paragraph(f"No recorded job that has GPUs is running{place}.")
     else:
         gpus = words.count(sum(job.gpu_count for job in jobs), "GPU")
         wasted = sum(job.wasted_gpus or 0.0 for job in jobs)
@@ -89,6 +88,10 @@ def to_text(snapshot: Snapshot, node: str | None, terminal: Terminal, most_jobs:
     if node and jobs:
         page.blank()
         _write_gpus(page, jobs)
+    if unrecorded := snapshot.unrecorded:
+        page.blank()
+        page.paragraph(f"Running without a recording: {words.listing(unrecorded, 5)}.")
+        page.paragraph(f"To record one from now on: pymon attach {unrecorded[0]}")
     if skipped := {reason: len(paths) for reason, paths in snapshot.skipped.items()}:
         page.blank()
         counts = ", ".join(f"{number:,} {reason}" for reason, number in skipped.items())

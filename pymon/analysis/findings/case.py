@@ -31,6 +31,7 @@ class Case:
     hosts: dict[str | None, NodeHistory]
     limits: Thresholds
     marks: Mapping[str, Floats] = field(default_factory=dict)  # The times of each label
+    launchers: Collection[str | None] = ()  # What started the samplers
     may_need: set[str] = field(default_factory=set)  # `Check.may_need` of the findings so far
 
     @cached_property

@@ -43,10 +43,11 @@ def ended_by_guard(case: Case) -> Result | None:
     if not job or sum(each.count for each in cancels) <= sum(each.count for each in failures):
         return None
     # A command under `pymon run` may exit as it likes when it is told to end.
-    was_cancelled = "run-" in job.id or job.state in ("CANCELLED", "COMPLETING", None)
+    is_command = job.is_command or "run-job" in case.launchers
+    was_cancelled = is_command or job.state in ("CANCELLED", "COMPLETING", None)
     if not was_cancelled or not (case.summary.ended or job.state):
         return None
-    option = "--idle " if "run-" in job.id else "--gpu-monitor-idle="
+    option = "--idle " if is_command or "attach" in case.launchers else "--gpu-monitor-idle="
     return Result(
         case.gpus,
         f'It warned: "{cancels[-1].message}"',
@@ -96,6 +97,8 @@ def gpu_unused(case: Case) -> Result | None:
             "Look in the program's output for why it gave the GPU no work: an early error, or a "
             "build without CUDA. If it needs no GPU, run it without one."
         )
+    elif job and job.is_command and not job.in_job:
+        advice = f"Hide it from the program with CUDA_VISIBLE_DEVICES, or to use it, {_LAUNCH}."
     elif job and case.in_slurm and not job.gpus:
         advice = f"The job did not request its GPUs by number. To use them all, {_LAUNCH}."
     else:
@@ -103,7 +106,9 @@ def gpu_unused(case: Case) -> Result | None:
             f"Request {words.count(most_at_once(case.used), 'GPU')}. If the program was meant to "
             f"use them all, keep the request as it is and {_LAUNCH}."
         )
-    if not case.in_slurm or case.summary.quality.attribution_certain is False:
+    if not (certain := case.summary.quality.attribution_certain) and (
+        certain is False or not case.in_slurm
+    ):
         advice += " The data cannot tell whose GPU it was: if it was not yours, ignore this."
     # An ended job is conclusive. A short log or a running job may show only the start-up.
     conclusive = (job is not None and ended) or not case.is_short

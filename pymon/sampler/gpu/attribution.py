@@ -29,6 +29,7 @@ class Device:
         self.gpu_instance: int | None = None
         self.compute_instance: int | None = None
         self.shared: bool | None = None  # Whether other jobs use it too; None until it is read
+        self.used: bool | None = None  # Outside Slurm: whether the command does; None if unknown
         self.lacks: list[str] = []  # What the driver does not offer, other than columns of `gpu`
         self.details: Row = dict.fromkeys(("minor", "pci_bus_id", "memory_total_mib", "gpm"))
 
@@ -46,7 +47,7 @@ class Device:
         identity = {"index": self.index, "uuid": self.uuid, "name": self.name}
         parent_uuid = self.parent.uuid if self.parent else None
         more = {"mig_parent_uuid": parent_uuid, "shared": self.shared, "lacks": self.lacks[:]}
-        return identity | self.details | more
+        return identity | self.details | more | {"used": self.used}
 
 
 class Allocation:
@@ -55,6 +56,8 @@ class Allocation:
     def __init__(self, launch: Launch) -> None:
         job, step, cuda = launch.job_gpus, launch.step_gpus, launch.cuda_devices
         self.is_whole_job = launch.launcher != "run"
+        # Nothing gives a command its GPUs outside Slurm, so they are those that it uses.
+        self.goes_by_use = not self.is_whole_job and not launch.slurm_id
         if launch.job_gpus_unsure and job != (step or ""):
             job, cuda = None, None  # They may be the job's numbers on another node.
         if job is None and self.is_whole_job:

@@ -100,7 +100,12 @@ class Driver:
         time.sleep(SHORTEST_ROW_S)  # So that every GPU has a row, even if the job ends at once
 
     def describe(self) -> Row:
-        return {**self._description, "gpus": [device.describe() for device in self._devices]}
+        description = {**self._description, "gpus": [gpu.describe() for gpu in self._devices]}
+        if self._devices and all(device.used is not None for device in self._devices):
+            description["attribution_certain"] = True
+            if description["attribution"] == "unattributed":
+                description["attribution"] = "processes"
+        return description
 
     def devices(self) -> list[Device]:
         return list(self._devices)
@@ -264,6 +269,7 @@ class Driver:
             with self._calling(device):
                 self._xids.watch(device)
                 processes = GpuProcesses(device, self._job, self._pid_check, exclusive)
+                device.used = False if self._allocation.goes_by_use else None
                 reader = Reader(device, processes, self._config, self._log, self._clock)
                 self._readers[device] = reader
 

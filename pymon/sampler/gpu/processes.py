@@ -17,6 +17,7 @@ from pymon.sampler.job_processes import JobProcesses
 _UNKNOWN_MEMORY = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _FEWEST_RECORDS, _MOST_RECORDS = 128, 1 << 16
 _ANSWERS = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND)  # The second: no samples just now
+_LEAST_USE_PCT = 5
 _MPS_SERVER = b"nvidia-cuda-mps"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's fixed inode number for it
 _GPU_DEVICE = re.compile(r"/nvidia(\d+|ctl|-uvm)$")
@@ -32,6 +33,7 @@ class GpuProcesses:
         device.shared = False
         self._device, self._job = device, job
         self._pid_check, self._exclusive = pid_check, exclusive
+        self._is_in_doubt = False  # Of whether the command has used it
         # Early 535 drivers changed the record's size under the same function name (nvitop#79).
         self._has_wrong_records = nvml.has("nvmlDeviceGetConfComputeMemSizeInfo") and not nvml.has(
             "nvmlDeviceGetRunningProcessDetailList"
@@ -61,6 +63,8 @@ class GpuProcesses:
         """Name the processes. This is for the main thread, as it may update the job's list."""
         trusted = self._pid_check.can_look_up(memory_by_pid, self._job.workers)
         names = {pid: self._name_if_in_job(pid) if trusted else None for pid in memory_by_pid}
+        if self._device.used is not None or self._is_in_doubt:
+            self._note_use([*memory_by_pid], [*utilisation], trusted)
         return [
             {
                 **self._device.key,
@@ -73,6 +77,20 @@ class GpuProcesses:
             # A pid without a name may be another namespace's number for one of the job's processes.
             if (name := names[pid]) is not None or not self._device.shared
         ]
+
+    def is_unexplained(self, row: Row) -> bool:
+        """Tell whether the command may have used this GPU, though the driver lists no process."""
+        is_busy = (row.get("util_pct") or 0) >= _LEAST_USE_PCT and not self._device.shared
+        return self._device.used is False and (is_busy or "process_count" not in row)
+
+    def _note_use(self, computing: list[int], sampled: list[int], trusted: bool) -> None:
+        """Only `sampled` has processes that draw, or that have ended since the last row."""
+        if trusted and any(pid in self._job.workers for pid in (*computing, *sampled)):
+            self._device.used = True
+        elif not self._device.used and not (
+            trusted and (computing or any(map(procfs.read_stat, sampled)))
+        ):
+            self._device.used, self._is_in_doubt = None, True
 
     def _is_jobs_own(self, pid: int) -> bool:
         stat = self._job.workers.get(pid)

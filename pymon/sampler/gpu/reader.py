@@ -110,7 +110,7 @@ class Reader:
         if now - self._row_start < SHORTEST_ROW_S:
             return None
         row, memory_by_pid = self._read_row(now, whole)
-        if not (memory_by_pid and list_processes):
+        if not (list_processes and (memory_by_pid or self._processes.is_unexplained(row))):
             return Reading(row, list)
         utilisation = self._processes.utilisation_by_pid()
         return Reading(row, partial(self._processes.rows, memory_by_pid, utilisation))

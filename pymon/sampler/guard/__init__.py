@@ -36,8 +36,12 @@ class GuardSource(Source):
             return
         node, states = self._sampler.gpus.describe(), self._sampler.states
         self._signs.take_node(node)
-        self._spells.take(tick.now, tick.rows["gpu"], states.states, states.levels)
-        for reason in self._spells.doubts(max(len(node["gpus"]), node["gpus_allocated"] or 0)):
+        # Once a command has GPUs of its own, its neighbours' do not count.
+        others = {gpu["index"] for gpu in node["gpus"] if gpu["used"] is False}
+        others = others if any(gpu["used"] for gpu in node["gpus"]) else set()
+        self._spells.take(tick.now, tick.rows["gpu"], states.states, states.levels, others)
+        expected = max(len(node["gpus"]), node["gpus_allocated"] or 0) - len(others)
+        for reason in self._spells.doubts(expected):
             self._signs.note(reason)
 
     def skip_to(self, now: float) -> None:

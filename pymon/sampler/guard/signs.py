@@ -32,7 +32,7 @@ _COMPUTING_CORES = 0.2  # Launchers and loader workers that only poll use far le
 # A mapped page that holds only a lock or a counter is dirtied again after each write-back. Data
 # dirties more than this between two looks, or some in this many looks in a row.
 _MAPPED_DATA_BYTES, _MAPPED_DATA_LOOKS = 4 << 20, 3
-_NO_OTHER_GPUS = ("all_visible", "unattributed", "none")  # Kinds of attribution
+_NO_OTHER_GPUS = ("all_visible", "unattributed", "processes", "none")  # Kinds of attribution
 # These start work that is no descendant of `pymon run`.
 _REMOTE_LAUNCHERS = (b"ssh", b"srun", b"docker", b"kubectl")
 _WORLD_SIZE = re.compile(rb"(?:^|\0)(?:OMPI_COMM_)?WORLD_SIZE=(\d{1,9})")

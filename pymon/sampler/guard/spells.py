@@ -1,7 +1,7 @@
 """Measures for how long none of this node's GPUs has worked."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from pymon import waiting
@@ -38,9 +38,11 @@ class Spells:
         rows: list[Row],
         states: Mapping[int, str],
         levels: Mapping[int, waiting.Levels],
+        ignored: Collection[int] = (),
     ) -> None:
         """Take in one tick's rows, with their states and levels by GPU index."""
-        by_index = {row["gpu_index"]: row for row in rows}
+        by_index = {row["gpu_index"]: row for row in rows if row["gpu_index"] not in ignored}
+        self._spells = {index: each for index, each in self._spells.items() if index not in ignored}
         for index in by_index.keys() | self._spells.keys():
             spell = self._spells.setdefault(index, _Spell())
             if row := by_index.get(index):
