@@ -13,6 +13,8 @@ from pymon.run import Node, PastAttempt, Run
 
 _SLURM_CLOCK_S = 2.0  # Slurm rounds to seconds, on another machine's clock.
 _START_AND_STOP_S = 5.0  # A sampler may miss this much at each end without it being a gap.
+_LATE_S = 30.0  # A recording that begins later than this may have missed work.
+_CONTEXT_MIB = 1024  # A program that holds more of a GPU has started on it.
 _LIVE_LAG_S = 30.0  # A running job's latest rows may not have reached the reader yet.
 
 
@@ -53,6 +55,17 @@ class NodeAllocation:
             found += [edge for edge in edges if edge.seconds > slack]
         return found
 
+    def under_way(self, series: Series, held: dict[int, Span]) -> list[int]:
+        """List the first rows of attempts that were joined in mid-run. They are no start-up."""
+        attached = {sampler.attempt for sampler in self.samplers if sampler.launch == "attach"}
+        memory = series["memory_used_mib"]
+        return [
+            rows.start
+            for attempt, rows in series.attempts.items()
+            if attempt in held and series.start[rows.start] - held[attempt].start > _LATE_S
+            if attempt in attached or (memory is not None and memory[rows.start] > _CONTEXT_MIB)
+        ]
+
     def _held(self, attempt: int, seen: Span | None) -> Span | None:
         """Widen the time that was `seen` by what Slurm and the samplers say of the attempt."""
         samplers = [sampler for sampler in self.samplers if sampler.attempt == attempt]
@@ -81,6 +94,13 @@ def last_attempt(run: Run) -> int:
     if recorded is not None:
         return recorded
     return run.job.attempts - 1 if run.job else 0
+
+
+def late_start_s(run: Run) -> float | None:
+    """Say how long the latest attempt had run when it was first sampled, if that was late."""
+    latest, span = last_attempt(run), job_span(run)
+    first = known_min(_seconds(each.start_time) for each in run.nodes if each.attempt == latest)
+    return first - span.start if span and first and first - span.start > _LATE_S else None
 
 
 def past_attempts(run: Run) -> dict[int, PastAttempt]:

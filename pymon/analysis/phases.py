@@ -4,6 +4,7 @@ In these functions `cover` is the seconds that each row stands for. Where a row'
 not known, both `util` and `cover` are 0.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
@@ -58,8 +59,13 @@ class Phases:
     tail: Idle = Idle()
 
 
-def find_phases(series: Series, util: Floats, cover: Floats, is_log: bool) -> Phases:
-    """Split a GPU's rows into start-up, work and idle tail."""
+def find_phases(
+    series: Series, util: Floats, cover: Floats, is_log: bool, under_way: Collection[int] = ()
+) -> Phases:
+    """Split a GPU's rows into start-up, work and idle tail.
+
+    `under_way` has the first rows of recordings that began after the start-up.
+    """
     busy = np.where(util > NOISE_PCT, util, 0.0) * cover
     least_s = min(_UNUSED_S + _UNUSED_SHARE * cover.sum(), _UNUSED_MOST_S, cover.sum() / 100)
     if busy.sum() / 100 < least_s:
@@ -69,7 +75,7 @@ def find_phases(series: Series, util: Floats, cover: Floats, is_log: bool) -> Ph
     work, startups, tails = [], [], []
     for first, end in _runs(series, is_log):
         start, stop = _working_rows(seconds[first : end + 1], done[first : end + 1])
-        start, stop = first + start, first + stop
+        start, stop = first + (0 if first in under_way else start), first + stop
         startups.append((first, start))
         tails.append((stop, end))
         if stop > start:

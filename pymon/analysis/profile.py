@@ -1,6 +1,6 @@
 """Reduces one GPU's rows to a `Profile`: its figures, and all that the findings need to know."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -81,6 +81,7 @@ def profile_gpu(
     limits: Thresholds,
     samples: NodeSamples | None,
     progress: Progress,
+    under_way: Collection[int] = (),
 ) -> Profile:
     """Analyse a GPU's rows. `gpu` gives its identity, and for how long it was held."""
     gpu = _with_hours(gpu)
@@ -96,7 +97,7 @@ def profile_gpu(
     if unknown.any() or activity.max() > 100:
         util, cover = np.where(unknown, 0.0, np.minimum(util, 100.0)), np.where(unknown, 0.0, cover)
     known_s = float(cover.sum())
-    phases = find_phases(series, util, cover, is_log)
+    phases = find_phases(series, util, cover, is_log, under_way)
 
     def charge(stages: Stages) -> IdleTime | None:
         if samples is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from pymon.analysis import idle_time
-from pymon.analysis.allocation import job_span, last_attempt, past_attempts
+from pymon.analysis.allocation import job_span, last_attempt, late_start_s, past_attempts
 from pymon.analysis.findings import CHECKS, diagnose, diagnose_tasks
 from pymon.analysis.findings.case import Case
 from pymon.analysis.host import concurrent_usage, host_usage, sequential_usage
@@ -73,7 +73,9 @@ def summarize(run: Run, rules: Rules | None = None) -> Summary:
     )
     hosts = {host.whole.node: host for host in survey.hosts}
     launchers = {node.launch for node in run.nodes}
-    case = Case(figures, survey.profiles, hosts, rules.limits, read_marks(run), launchers)
+    case = Case(
+        figures, survey.profiles, hosts, rules.limits, read_marks(run), launchers, late_start_s(run)
+    )
     return diagnose(case, rules.site_advice)
 
 

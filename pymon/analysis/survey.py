@@ -14,6 +14,7 @@ from pymon.analysis import silences
 from pymon.analysis.allocation import (
     NodeAllocation,
     last_attempt,
+    late_start_s,
     list_attempts,
     past_attempts,
     tell_apart,
@@ -26,7 +27,7 @@ from pymon.analysis.spinning import Progress
 from pymon.analysis.stacks import NodeSamples, SamplesByNode
 from pymon.analysis.thresholds import Thresholds
 from pymon.analysis.training import Steps
-from pymon.analysis.words import count, gpu_label, listing, natural
+from pymon.analysis.words import count, duration, gpu_label, listing, natural
 from pymon.arrays import known_max, numbers
 from pymon.run import Gpu, Node, Run
 
@@ -152,7 +153,10 @@ class Survey:
         is_log = self.run.job is None
         if gpu.mig_parent_uuid and not gpu.gpm:
             samples = None  # Its only activity is dcgm-exporter's, which comes too late to match.
-        profile = profile_gpu(summary, series, is_log, self._limits, samples, self._progress)
+        under_way = node.under_way(series, held) if series else ()
+        profile = profile_gpu(
+            summary, series, is_log, self._limits, samples, self._progress, under_way
+        )
         if gpu.uuid in self._others:
             self.other_gpus.append(profile.figures)
         else:
@@ -234,7 +238,9 @@ def _notes(survey: Survey, events: tuple[Event, ...]) -> Iterator[str]:
         yield "No NVIDIA driver could be used, so only CPU, RAM and I/O were recorded."
     yield from silences.notes(events)
     if (job := survey.run.job) and job.in_job and any(each.launch == "run" for each in samplers):
-        yield f"Only the command's own processes and GPUs were recorded, not all of job {job.in_job}."
+        yield f"Only the command's own processes and GPUs are recorded, not all of {job.in_job}."
+    if late_s := late_start_s(survey.run):
+        yield f"Recording began {duration(late_s)} into the job. Nothing is known of that time."
     if unattributed := {s.node for s in samplers if s.attribution == "unattributed" and s.gpus}:
         yield (
             f"Unattributed GPUs on {listing(sorted(unattributed))}: nothing said which were the "

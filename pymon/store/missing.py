@@ -169,11 +169,11 @@ def _still_to_come(job_id: str, row: slurm.Row) -> JobNotReadyError | None:
             f"Job {job_id} is pending{reason}.", "Nothing is recorded yet. Try again once it runs."
         )
     if row.state == "CONFIGURING" or time.time() - (row.start_ms or 0) / 1000 < JUST_STARTED_S:
-        asks = "has --gpu-monitor or" if commands.has_plugin() else "has"
+        flag = " or --gpu-monitor" if commands.has_plugin() else ""
         return _not_ready(
-            f"Job {job_id} has only just started, and has no recording yet. Unless it {asks} "
-            f"`pymon attach` in its script, record it with `pymon attach {row.id}`.",
-            "If it has, try again in a few seconds.",
+            f"Job {job_id} has only just started, and has no recording yet. If it does not "
+            f"record itself, run `pymon attach {row.id}`.",
+            f"If its script has `pymon attach`{flag}, try again in a few seconds.",
         )
     return None
 

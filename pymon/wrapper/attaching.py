@@ -37,7 +37,8 @@ def attach_own_job(root: str, options: Options) -> None:
         command.release_inherited_descriptors()
         parts = missing.ask(slurm_id).rows if environment.is_heterogeneous() else ()
         for raw_id in [row.raw_id for row in parts] or [slurm_id]:
-            _attach(raw_id, root, options)
+            if (name := _attach(raw_id, root, options)) and os.isatty(2):
+                say(f"the job is recorded from now until it ends. See: pymon watch {name}")
     except Exception as error:
         say(f"the job runs, but is not recorded: {error}")
     finally:
@@ -81,7 +82,7 @@ def _note_unused(root: str, options: Options) -> None:
 def _running(job_id: str) -> list[queries.Row]:
     if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", job_id):
         raise UsageError(
-            f"{job_id!r} is not a job's id, such as 4711 or 4711_3. squeue lists them."
+            f"{job_id!r} is not a job's id, such as 4711 or 4711_3. `squeue --me` lists them."
         )
     answer = missing.ask(job_id)
     if not answer.rows:

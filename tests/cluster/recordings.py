@@ -11,7 +11,9 @@ from tests.cluster.cluster import COMPUTE_NODES, SLOWNESS, USER
 
 ROOT = f"/home/{USER}/.local/share/pymon/testbed"
 FAST = "--gpu-monitor=500ms"
-MONITOR_PROCESSES = "pymon-keeper|pymon[.](sampler|courier|store[.]sealer|cli[.]job_report)"
+MONITOR_PROCESSES = (
+    "pymon-keeper|pymon[.](sampler|courier|agent|ports|store[.]sealer|cli[.]job_report)"
+)
 
 # Prints `uuid NODE UUID` for each GPU that the driver shows to the process.
 PRINT_UUIDS = """/opt/pymon/bin/python -c '
@@ -76,7 +78,7 @@ def leftovers(cluster, patience_s=20):
         found = cluster.drained()
         for node in COMPUTE_NODES:
             found += monitor_processes(cluster, node)
-            listing = "ls -A /run/pymon; ls -d /var/spool/pymon/*/*/[0-9]*"
+            listing = "ls -A /run/pymon; ls -d /var/{spool/pymon/,tmp/pymon-}*/*/[0-9]*"
             found += cluster.run(listing, node=node, user="root", check=False).stdout.split()
         return found
 

@@ -32,6 +32,7 @@ class Case:
     limits: Thresholds
     marks: Mapping[str, Floats] = field(default_factory=dict)  # The times of each label
     launchers: Collection[str | None] = ()  # What started the samplers
+    late_start_s: float | None = None  # How long the job had run unrecorded, if that was long
     may_need: set[str] = field(default_factory=set)  # `Check.may_need` of the findings so far
 
     @cached_property

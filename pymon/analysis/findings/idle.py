@@ -78,11 +78,18 @@ def gpu_unused(case: Case) -> Result | None:
     job, ended = case.summary.job, case.summary.ended
     worst, others = case.worst_of({gpu: gpu.known_s for gpu in idle})
     evidence = f"{case.name(worst)} did no work in {words.duration(longest_s)}"
+    if case.late_start_s:
+        evidence += " of observed time"
     if case.used:
         evidence += f", while {words.gpu_names([gpu.figures for gpu in case.used])} did"
     if (held := max(gpu.figures.memory_used_max_mib or 0 for gpu in idle)) >= _LEAST_HELD_MIB:
         evidence += f". At most {words.size(held)} of memory was held"
-    if held > _CONTEXT_MIB:
+    if case.late_start_s and (held >= _LEAST_HELD_MIB or "attach" in case.launchers):
+        advice = (
+            f"Recording began {words.duration(case.late_start_s)} into the job, so the GPU may "
+            "have worked before. The job's output may show whether it is stuck or done."
+        )
+    elif held > _CONTEXT_MIB:
         advice = (
             "The program put data on the GPU, and then gave it nothing to do. If it is a server or "
             "a notebook, run it only while it is needed. If not, its output may show why."

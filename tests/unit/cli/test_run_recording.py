@@ -80,11 +80,11 @@ def test_only_the_commands_gpus_are_recorded(pymon, gpus, env, expected):
     result = pymon("run", "true", env=env)
     [job] = pymon.jobs()
     assert set(table(job, "gpu").gpu_uuid) == {gpus.uuids[index] for index in expected}
-    assert job["gpus"] == len(expected)
+    assert job["gpus"] == (len(expected) if "SLURM_JOB_ID" in env else 0)  # `true` uses none.
     assert ("given no GPU" in result.stderr) == (not expected)
 
 
-def test_ranks_that_start_together_each_record_their_own_gpu(pymon, gpus):
+def test_tasks_that_cannot_reach_srun_each_record_their_own_gpu(pymon, gpus):
     step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_GPUS": "1,2,3"}
     ranks = [
         pymon.start("run", "true", env=step | {"SLURM_PROCID": rank, "CUDA_VISIBLE_DEVICES": gpu})

@@ -36,6 +36,27 @@ def test_a_job_on_two_nodes(release, name):
     assert 0 <= job["start_ms"] - job["submit_ms"] < 10_000
 
 
+def test_details_give_each_nodes_share(release):
+    (job,) = jobs(release, "details")
+    shares = [tuple(share.values()) for share in job["node_shares"]]
+    assert shares == [(["c1"], 2, 2048, 2), (["c2"], 1, 2048, 2)]
+    assert (job["state"], job["restarts"]) == ("RUNNING", 0)
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus"),
+    [
+        ("gpu:a100:2(IDX:0,3),gpu:1g.10gb:1(IDX:4)", 3),
+        ("gpu:(null):4(IDX:0-3),nvme:100", 4),
+        ("shard:2(0/4,2/4)", 0),
+        ("", 0),
+    ],
+)
+def test_a_nodes_gpus_are_counted_over_types(release, gres, gpus):
+    (job,) = jobs(release, "details", edit=lambda text: re.sub(r" GRES=\S*", f" GRES={gres}", text))
+    assert [share["gpus"] for share in job["node_shares"]] == [gpus, gpus]
+
+
 def test_a_heterogeneous_job(release):
     first, second = jobs(release, "het", one_line(release, "het"))
     leader = first["het_job_id"]
