@@ -152,7 +152,8 @@ test:
 
 test-harm: $(VENV)/ready
 	$(BIN)/pytest -m harm
-	SLURM=24.11 $(BIN)/pytest tests/cluster/test_adoption.py
+	SLURM=24.11 $(BIN)/pytest tests/cluster/test_adoption.py tests/cluster/test_attach.py \
+		-k 'adoption or idle or own_steps or each_form'
 
 test-all: test test-harm
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,dev-all]'

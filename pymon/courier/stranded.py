@@ -73,7 +73,9 @@ def _must_wait(directory: Path, job: Launch, turn_timeout_s: float) -> bool:
 def _job_of(directory: Path, address: dict[str, object]) -> Launch | None:
     """Identify a spool by its address or, where a full disk left it none, by its names."""
     if variables := {name: value for name, value in address.items() if isinstance(value, str)}:
-        return Launch.from_environ(variables)
+        job = Launch.from_environ(variables)
+        # Whoever finds an agent's spool may be inside a job, which has no RAM for a report.
+        return job._replace(report_file=None) if job.has_agent else job
     streams = layout.described_streams(directory)
     if not streams or time.time() < _last_written_s(directory) + _STARTING_S:
         return None

@@ -13,6 +13,7 @@ def main() -> None:
     # These imports take most of the start-up time, so the name and the signals come first.
     gc.disable()  # Modules make many objects, and no garbage.
     from pymon.recording.launch import Launch
+    from pymon.sampler.clock import Clock
     from pymon.sampler.keeper_link import stand_by_for_agent
     from pymon.sampler.loop import Loop
 
@@ -25,9 +26,8 @@ def main() -> None:
         # Slurm lowers the job's limit for a moment as a step starts. If that takes a victim, it
         # must be the sampler, which is restarted.
         procfs.offer_to_oom_killer()
-    if launch.has_plugin and not stand_by_for_agent(launch):
-        os._exit(0)
-    Loop(launch).run()
+    has_waited = launch.has_plugin and stand_by_for_agent(launch)
+    Loop(launch, Clock(from_now=has_waited)).run()
     # Skip nvmlShutdown and exit handlers: they hang on a faulty GPU, and the kernel cleans up.
     os._exit(0)
 

@@ -14,9 +14,9 @@ def _since_boot() -> float:
 
 
 class Clock:
-    def __init__(self) -> None:
+    def __init__(self, from_now: bool = False) -> None:
         now = _since_boot()
-        own = procfs.read_stat(procfs.own_pid() or os.getpid())
+        own = None if from_now else procfs.read_stat(procfs.own_pid() or os.getpid())
         # The job has been running while Python loaded, and the first row covers that too.
         self.start_since_boot_s = min(own.start_s, now) if own else now
         self._wall_offset_s = time.time() - self.now()

@@ -43,12 +43,14 @@ def start_thread(work: Callable[[], None]) -> None:
 
 
 def stand_by_for_agent(launch: Launch) -> bool:
-    """Wait while `pymon attach` or `pymon run` makes the job's recording here. False means stop."""
+    """Wait while an agent makes the job's recording on this node. Return whether one did."""
+    has_waited = False
     while _agent_records(launch):
+        has_waited = True
         send("alive", f"{10 * _STAND_BY_S:g}")
         if select.select([0], [], [], _STAND_BY_S)[0] and not os.read(0, 4096):
-            return False
-    return True
+            os._exit(0)
+    return has_waited
 
 
 def _agent_records(launch: Launch) -> bool:

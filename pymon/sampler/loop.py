@@ -182,9 +182,9 @@ class Recorder:
 class Loop:
     """Reads on a fixed grid and when the keeper asks, and polls in between."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, clock: Clock) -> None:
         marker = CrashMarker(launch.restart_signal)
-        self._clock, self._listener = Clock(), Listener()
+        self._clock, self._listener = clock, Listener()
         self._recorder = Recorder(launch, self._clock, marker, self._listener)
         self._interval_s = interval_s = launch.interval_ms / 1000
         # Waking later than this means that the job was suspended, and the sampler with it.

@@ -83,7 +83,7 @@ def command_key(*options: object) -> str:
 
 def is_visitor() -> bool:
     """Tell whether `srun --jobid` started this from outside the job."""
-    return bool(step_nodes()) and not variable("SLURM_JOB_CPUS_PER_NODE")
+    return bool(step_nodes()) and not variable("SLURM_JOB_NUM_NODES")
 
 
 def is_heterogeneous() -> bool:

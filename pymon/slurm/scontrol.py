@@ -30,10 +30,12 @@ _SHARED_GPU = re.compile(r"(?:^|,)(?:gres[/:])?(?:shard|mps)\b")
 def show_job(raw_id: str, details: bool = False) -> dict[str, Any] | None:
     """Return what `parse_job` finds for the job. Raises NoAnswerError."""
 
+    timeout_s = commands.TIMEOUT_S if details else _TIMEOUT_S  # A command may be waiting.
+
     def show(*options: str) -> str:
         options += ("--details",) * details
         return commands.run(
-            "scontrol", "--local", *options, "show", "job", raw_id, timeout_s=_TIMEOUT_S
+            "scontrol", "--local", *options, "show", "job", raw_id, timeout_s=timeout_s
         )
 
     return parse_job(show(), raw_id, lambda: show("--oneliner"))

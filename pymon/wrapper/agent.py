@@ -236,6 +236,7 @@ def _on_this_node(launch: Launch, request: Request) -> Launch:
         node=node,
         root_pid=os.getpid(),
         job_gpus=environment.gpu_numbers()[0] or "",
+        step_gpus=None,
         cuda_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         report_file=job["error_file"] if request.report and node == job["nodes"][0] else None,
     )

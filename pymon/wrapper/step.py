@@ -23,8 +23,11 @@ from pymon.wrapper import agent, command, keeper, kernel
 from pymon.wrapper.children import must_quit
 
 _FIRST_RELEASE = (22, 5)  # Before it, an overlapping step still held the job's memory and GPUs.
+# From then on, a launcher's step has all of the job's GPUs, and leaves its nodes idle in Slurm's
+# eyes. An overlapping one would not, and from 24.05 on a plain `srun` may wait for idle nodes.
+_LAUNCHER_RELEASE = (23, 11)
 _OPTIONS = (
-    *("--job-name=pymon-agent", "--overlap", "--whole", "--mem=0", "--ntasks-per-node=1"),
+    *("--job-name=pymon-agent", "--whole", "--mem=0", "--ntasks-per-node=1"),
     *("--mpi=none", "--cpu-bind=none", "--kill-on-bad-exit=0", "--no-kill", "--wait=0"),
     *("--input=none", "--chdir=/", "--export=ALL", "--quiet"),
     "--propagate=NONE",  # A login node's limit on CPU time would end the recording.
@@ -60,28 +63,35 @@ def start_here(launch: Launch, request: agent.Request, timeout_s: float) -> Star
 def start_everywhere(launch: Launch, request: agent.Request, timeout_s: float) -> Started:
     """Start the agents of the launch's nodes. Raises PymonError if Slurm cannot do that."""
     try:
-        if commands.release() < _FIRST_RELEASE:
-            raise PymonError("this needs Slurm 22.05 or later")
+        release = commands.release()
     except commands.NoAnswerError as error:
         raise PymonError(str(error)) from None
-    deadline, wanted = time.monotonic() + timeout_s, set(launch.recorded_nodes)
+    deadline = time.monotonic() + timeout_s
+    if release >= _LAUNCHER_RELEASE:
+        everywhere = (launch.recorded_nodes, ["--external-launcher"])
+        return _run_steps(launch, request, [everywhere], deadline)
+    if release >= _FIRST_RELEASE:
+        return _start_overlapping(launch, request, deadline)
+    raise PymonError("this needs Slurm 22.05 or later")
+
+
+def _start_overlapping(launch: Launch, request: agent.Request, deadline: float) -> Started:
+    wanted = set(launch.recorded_nodes)
     # A step inherits the job's request, such as one GPU for each task, so it must ask for them all.
     groups: dict[int, list[str]] = defaultdict(list)
     for share in request.job["node_shares"]:
         groups[share["gpus"]] += (node for node in share["nodes"] if node in wanted)
-    alike = [(nodes, f"--gres=gpu:{gpus}" if gpus else "") for gpus, nodes in groups.items()]
-    first = _run_steps(launch, request, alike, deadline)
-    # Slurm 22.05 refuses more GPUs for each node than the job asked for in that form.
-    refused = {node for node, why in first.failures.items() if re.search("(?i)gres", why)}
-    single = [
-        ([node], f"--gpus={gpus}")
+    alike = [(nodes, ["--overlap", f"--gres=gpu:{gpus}"]) for gpus, nodes in groups.items() if gpus]
+    first = _run_steps(launch, request, [*alike, (groups.pop(0, []), ["--overlap"])], deadline)
+    # Slurm refuses more GPUs for each node than the job asked for in that form.
+    refused = {
+        node: ([node], ["--overlap", f"--gpus={gpus}"])
         for gpus, nodes in groups.items()
         for node in nodes
-        if gpus and node in refused
-    ]
-    second = _run_steps(launch, request, single, deadline)
+        if "gres" in first.failures.get(node, "").lower()
+    }
+    second = _run_steps(launch, request, list(refused.values()), deadline)
     failures = {node: why for node, why in first.failures.items() if node not in refused}
-    failures |= {node: first.failures[node] for node in refused.intersection(groups[0])}
     return Started(
         first.nodes + second.nodes, first.steps + second.steps, failures | second.failures
     )
@@ -90,15 +100,15 @@ def start_everywhere(launch: Launch, request: agent.Request, timeout_s: float) -
 def _run_steps(
     launch: Launch,
     request: agent.Request,
-    groups: Sequence[tuple[list[str], str]],
+    groups: Sequence[tuple[list[str], list[str]]],
     deadline: float,
 ) -> Started:
-    """Run a step for each group of nodes, with its option for GPUs."""
+    """Run a step for each group of nodes, with that group's options."""
     variables = keeper.environment_with(request.to_environ(launch))
     variables = {name: text for name, text in variables.items() if not _STEPS_VARIABLES.match(name)}
     sruns = [
-        (nodes, _start_srun([*_job_options(launch, request.job), option], nodes, variables))
-        for nodes, option in groups
+        (nodes, _start_srun([*_job_options(launch, request.job), *options], nodes, variables))
+        for nodes, options in groups
         if nodes
     ]
     whole, ports = Started([], [], {}), []
@@ -133,7 +143,7 @@ def _start_srun(
     options: list[str], nodes: list[str], variables: dict[str, str]
 ) -> "subprocess.Popen[bytes]":
     size = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
-    line = [commands.find("srun") or "srun", *filter(None, options), *size, *_OPTIONS]
+    line = [commands.find("srun") or "srun", *options, *size, *_OPTIONS]
     try:
         return subprocess.Popen(
             [*line, *python_command_line(agent.STATEMENT)],

@@ -55,7 +55,7 @@ def hold_for_command(
     `name` is empty unless the user chose it. With `is_apart`, the command does not share a
     recording that is under way.
     """
-    if not environment.job_id() or environment.is_heterogeneous() or not commands.find("srun"):
+    if not environment.job_id():
         return None
     launch = launch._replace(launcher="run-job")
     key = environment.command_key(launch.chosen_root, name) if is_apart else ""
@@ -64,6 +64,10 @@ def hold_for_command(
         if _has_only_some_gpus(launch):
             return None
         while not (hold := _join(launch, key, config, hear)):
+            if not commands.find("srun"):  # As in most containers
+                return None
+            if environment.is_heterogeneous():
+                raise PymonError("a heterogeneous job needs the line `pymon attach` first.")
             if environment.is_first_task() and (turn := _take_turn(launch, key)):
                 with turn:
                     return _join(launch, key, config, hear) or _lead(
@@ -73,7 +77,8 @@ def hold_for_command(
                 return None
             time.sleep(_FOLLOW_EVERY_S)
     except PymonError as error:
-        say(f"only this command's own processes and GPUs on this node are recorded: {error}")
+        if environment.is_first_task():
+            say(f"only this command's own processes and GPUs are recorded, because {error}")
         return None
     return hold
 
@@ -83,7 +88,8 @@ def _has_only_some_gpus(launch: Launch) -> bool:
     if environment.is_one_of_several() or environment.is_visitor():
         return False
     given = environment.gpus_of_job_here()
-    if given is None and (environment.step_nodes() or launch.cuda_devices):
+    may_have_some = environment.step_nodes() or launch.cuda_devices
+    if given is None and may_have_some and commands.find("scontrol"):
         given = _gpus_here(_with_job(launch, nodes=None)[1], launch.node)
     return _cuda_count(launch) != (given or 0)
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.cluster.cluster import COMPUTE_NODES
+from tests.cluster.cluster import COMPUTE_NODES, RELEASE
 from tests.cluster.recordings import (
     FAST,
     ROOT,
@@ -50,7 +50,7 @@ def await_rows(cluster, job, nodes=COMPUTE_NODES):
 
 
 def test_each_form_makes_one_recording_with_the_jobs_id(cluster):
-    options = ("-N2", "--ntasks-per-node=1", "--gpus-per-task=1")
+    options = ("-N2", "--gres=gpu:1", "-c2")  # With no count of tasks, srun wants idle nodes.
     jobs = [cluster.submit(f"{script}; wait; exit 3", *options) for script in FORMS.values()]
     cluster.wait(*jobs)
     for job in jobs:
@@ -110,6 +110,17 @@ for util in 20 40 60; do {step} gpu-load --util $util --seconds 3 & done; wait""
 
 
 @pytest.mark.harm
+@pytest.mark.skipif(RELEASE < (23, 11), reason="any step then makes Slurm take its nodes for busy")
+def test_slurm_still_takes_the_jobs_nodes_for_idle(cluster):
+    step = "srun --overlap -N1 -n1 -c1 sh -c 'hostname; sleep 2'"
+    script = f"{ATTACH}; srun --immediate=5 true || echo waits; {step} & sleep 1; {step}; wait"
+    job = cluster.submit(script, "-c3", *TWO_NODES)
+    cluster.wait(job)
+    assert sorted(cluster.output(job).split()) == ["c1", "c2"]
+    assert len(summary(cluster, job)["gpus"]) == 2
+
+
+@pytest.mark.harm
 def test_an_array_a_requeue_a_warning_and_a_cancel(cluster):
     load = "gpu-load --util $((20 * SLURM_ARRAY_TASK_ID)) --seconds 2"
     arrays = [
@@ -156,7 +167,10 @@ def test_attaching_to_a_stuck_job_shows_each_ranks_line_and_outlives_the_login(c
     cluster.write("hang.py", HANG)
     with cluster.configured(plugstack=""):
         script = "srun /opt/pymon/bin/python hang.py"
-        job, visited = (cluster.submit(script, "-N2", "-n2", "--gpus-per-task=1") for _ in range(2))
+        job, visited = (
+            cluster.submit(script, "-N2", "--ntasks-per-node=2", "--gpus-per-task=1")
+            for _ in range(2)
+        )
         cluster.wait_running(job, visited)
         for command in (f"summary {job}", f"watch {job}", "top"):
             done = cluster.run(f"timeout 4 pymon {command}", check=False)
@@ -173,14 +187,12 @@ def test_attaching_to_a_stuck_job_shows_each_ranks_line_and_outlives_the_login(c
         watched = cluster.run(f"timeout 5 pymon watch {job}", check=False).stdout
         for rank, function in enumerate(("save", "barrier")):
             assert re.search(f'rank={rank} .*function="{function}"', watched)
-        cluster.run(f"srun --jobid {visited} --overlap {RUN} sleep 4")
+        cluster.run(f"srun --jobid {visited} --overlap -N1 -n1 -w c1 {RUN} sleep 4")
         cluster.cancel_all()
-        for each in (job, visited):
+        for each, nodes in ((job, ["c1", "c2"]), (visited, ["c1"])):
             assert {"save", "barrier"} <= set(table(cluster, each, "stacks").function)
-            assert (samplers(cluster, each), "Shared" in summary_text(cluster, each)) == (
-                ["c1", "c2"],
-                False,
-            )
+            assert samplers(cluster, each) == nodes
+            assert "Shared" not in summary_text(cluster, each)
         assert leftovers(cluster) == []
         cluster.until(lambda: not monitor_processes(cluster, "login"), "the ports to be given up")
 
@@ -191,8 +203,12 @@ def test_a_job_that_is_recorded_gets_no_second_sampler(cluster):
     flagged = cluster.submit(f"{ATTACH}; srun {RUN} {load} 2>/dev/null", FAST, *TWO_NODES)
     attached = cluster.submit(f"{ATTACH}; srun {RUN} {load}; srun {FAST} {load}", *TWO_NODES)
     cluster.wait(flagged, attached)
+    assert samplers(cluster, flagged) == ["c1", "c2"]
     for job in (flagged, attached):
-        assert (recordings_of(cluster, job), samplers(cluster, job)) == ([str(job)], ["c1", "c2"])
+        assert recordings_of(cluster, job) == [str(job)]
+        for _, rows in table(cluster, job, "host").sort_values("time").groupby("node"):
+            overlaps_s = rows.duration_s - rows.time.diff().dt.total_seconds()
+            assert overlaps_s.max() < 0.01
     assert cluster.output(flagged) == ""
     assert cluster.output(attached).count("the job was being recorded already") == 1
     assert cluster.run(f"sacct -nPj {flagged} -o JobName").stdout.count("pymon-agent") == 0

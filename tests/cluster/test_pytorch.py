@@ -1,12 +1,14 @@
 """Real PyTorch jobs: each figure of the summary beside the program's and Slurm's own account."""
 
+import base64
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.cluster import COMPUTE_NODES
+from tests.cluster.cluster import COMPUTE_NODES, TESTBED
 from tests.cluster.recordings import leftovers, summary, summary_text, table
 
 pytestmark = [
@@ -14,6 +16,12 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("PYTORCH"), reason="needs PYTORCH=1"),
 ]
 OPTIONS = ("--gpu-monitor=1s", "--gres=gpu:1", "--cpus-per-task=3", "--mem=3G", "--time=10")
+# Debian's PyTorch lacks libuv, which torchrun's own TCP store needs. So ranks meet in a file.
+TORCHRUN = (
+    "env USE_LIBUV=0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 python3 -m torch.distributed.run "
+    "--nnodes 2 --rdzv-backend c10d --rdzv-conf store_type=file "
+    "--rdzv-endpoint $HOME/rendezvous.$SLURM_JOB_ID train.py 70"
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -89,17 +97,64 @@ def test_under_sbatch(cluster):
 
 
 def test_under_torchrun_on_two_nodes(cluster):
-    # Debian's PyTorch lacks libuv, which torchrun's own TCP store needs. So ranks meet in a file.
-    script = """
-export USE_LIBUV=0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-srun python3 -m torch.distributed.run --nnodes 2 --rdzv-backend c10d --rdzv-conf store_type=file \\
-    --rdzv-endpoint $HOME/rendezvous.$SLURM_JOB_ID train.py 70"""
-    job = cluster.submit(script, "-N2", *OPTIONS)
+    job = cluster.submit(f"srun {TORCHRUN}", "-N2", *OPTIONS)
     result, told = check_figures(cluster, job, 70, copies=2)
     step_s = told[0]["stepping_s"] / 69
     assert result["training"]["time_per_step_s"] == pytest.approx(step_s, rel=0.02)
     assert set(table(cluster, job, "metrics").groupby("rank").step.count()) == {70}
     assert "2 x H100" in summary_text(cluster, job)
+
+
+def install_with_pip(cluster):
+    """Install the checkout into the user's home, and return the `pymon` command."""
+    source = ["tar", "-c", "--exclude=__pycache__", "README.md", "pyproject.toml", "pymon"]
+    packed = subprocess.run(source, cwd=TESTBED.parents[1], capture_output=True, check=True).stdout
+    unpack = "rm -rf own; mkdir -p own/source; base64 -d | tar -x -C own/source"
+    cluster.run(unpack, input=base64.b64encode(packed).decode())
+    offline = "--no-index --find-links /opt/downloads/wheels"
+    cluster.run(f"python3 -m venv own && own/bin/pip install {offline} own/source", timeout=600)
+    return "~/own/bin/pymon"
+
+
+def figures(result):
+    hours, host = result["gpu_hours"], result["host"]
+    return {
+        "working_s": hours["working"] * 3600,
+        "step_s": result["training"]["time_per_step_s"],
+        "gpu_memory_mib": sum(gpu["memory_used_max_mib"] for gpu in result["gpus"]),
+        "energy_wh": result["energy_wh"],
+        "ram_mib": host["ram_peak_mib"],
+        "cpu_s": host["cpu_time_s"],
+        "gpu_s": hours["total"] * 3600,
+    }
+
+
+def test_each_way_without_the_plugin_agrees_with_it(cluster):
+    plugins = cluster.submit(f"srun {TORCHRUN}", "-N2", *OPTIONS)
+    expected, _ = check_figures(cluster, plugins, 70, copies=2)
+    own = install_with_pip(cluster)
+    scripts = {
+        "in the script": f"{own} attach --interval 1s; srun {TORCHRUN}",
+        "from the login node": f"until [ -e attached ]; do sleep 0.1; done; srun {TORCHRUN}",
+        "under srun": f"srun {own} run --interval 1s -- {TORCHRUN}",
+        "around srun": f"{own} run --interval 1s -- srun {TORCHRUN}",
+    }
+    print("FIGURES the plugin", figures(expected))
+    with cluster.configured(plugstack=""):
+        for form, script in scripts.items():
+            job = cluster.submit(script, "-N2", *OPTIONS[1:])
+            if form == "from the login node":
+                cluster.wait_running(job)
+                cluster.run(f"{own} attach {job} --interval 1s && touch attached")
+            result, _ = check_figures(cluster, job, 70, copies=2)
+            cluster.run("rm -f attached")
+            print("FIGURES", form, figures(result))
+            assert result["job"]["id"] == str(job)
+            assert set(table(cluster, job, "stacks").node) == set(COMPUTE_NODES)
+            # Starting PyTorch takes more or less time from one job to the next.
+            for name, value in figures(result).items():
+                share = 0.25 if name in ("cpu_s", "gpu_s") else 0.05
+                assert value == pytest.approx(figures(expected)[name], rel=share), (form, name)
 
 
 def test_through_a_requeue_onto_the_other_node(cluster):

@@ -17,9 +17,14 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("TESTBED_IN_GUEST"), reason="sets the kernel's scope"),
 ]
 PROGRAM = "/usr/bin/python3 ranks.py stop.$SLURM_JOB_ID"
+AWAIT_AGENT = f"until [ -d {ROOT}/$SLURM_JOB_ID/nodes ]; do sleep 1; done"
 LAUNCHES = {
     "sbatch": ("{program}", ["--gpu-monitor=2s", "--gpu-monitor-stacks={stacks}"]),
     "pymon run": ("pymon run --interval=2s --stacks={stacks} -- {program}", []),
+    "pymon attach": (
+        "pymon attach --interval=2s; {wait}; pymon run --stacks={stacks} {program}",
+        [],
+    ),
 }
 
 
@@ -63,7 +68,7 @@ class Running(NamedTuple):
 def running(cluster, launch, stacks):
     script, flags = LAUNCHES[launch]
     flags = [flag.format(stacks=stacks) for flag in flags]
-    script = script.format(program=PROGRAM, stacks=stacks)
+    script = script.format(program=PROGRAM, stacks=stacks, wait=AWAIT_AGENT)
     job = cluster.submit(script, "-wc1", "--gres=gpu:2", "--mem=1G", *flags)
     try:
         cluster.until(lambda: cluster.output(job).count("\n") >= 4, "the ranks and workers")

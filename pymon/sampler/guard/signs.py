@@ -143,8 +143,9 @@ class Signs:
             yield Reason.UNWATCHED
         if None in look.stacks.values() or not all(map(owners.get, self._spells.quiet.spinning)):
             yield Reason.NO_STACKS
-        if self._launch.launcher == "run":
+        if self._launch.guards_command:
             names = {stat.name for stat in processes.workers.values()}
+            names -= {b"srun"} if self._launch.has_agent else set()  # An agent sees its tasks.
             if names.intersection(_REMOTE_LAUNCHERS) or _has_ranks_elsewhere(processes.workers):
                 yield Reason.ELSEWHERE
 
