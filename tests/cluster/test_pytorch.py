@@ -17,10 +17,11 @@ pytestmark = [
 ]
 OPTIONS = ("--gpu-monitor=1s", "--gres=gpu:1", "--cpus-per-task=3", "--mem=3G", "--time=10")
 # Debian's PyTorch lacks libuv, which torchrun's own TCP store needs. So ranks meet in a file.
+# Debian 12's needs the options' underscores, and fails unless a stream is redirected.
 TORCHRUN = (
     "env USE_LIBUV=0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 python3 -m torch.distributed.run "
-    "--nnodes 2 --rdzv-backend c10d --rdzv-conf store_type=file "
-    "--rdzv-endpoint $HOME/rendezvous.$SLURM_JOB_ID train.py 70"
+    "--redirects 2 --tee 2 --nnodes 2 --rdzv_backend c10d --rdzv_conf store_type=file "
+    "--rdzv_endpoint $HOME/rendezvous.$SLURM_JOB_ID train.py 70"
 )
 
 
