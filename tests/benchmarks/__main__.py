@@ -14,6 +14,7 @@ BENCHMARKS = {
     "memory": sampling.memory,
     "stacks": stacks.cost,
     "launch": launching.delays,
+    "attach": launching.without_plugin,
     "node-cpu": launching.node_cpu,
     "short-jobs": launching.short_jobs,
     "bytes": reading.bytes_per_sample,

@@ -64,6 +64,27 @@ def delays(cluster):
         report_added(what, flagged, plain, "ms", most)
 
 
+# Prints the seconds that the line took, the MiB of pymon's processes after it, and when it ended.
+ATTACH_TIMER = """a=$(date +%s.%N); {line}; b=$(date +%s.%N); sleep 2
+kib=$(for pid in $(pgrep ^pymon); do cat /proc/$pid/smaps_rollup; done | awk '/^Pss:/ {{ n += $2 }}
+END {{ print n + 0 }}'); echo $a $b $kib $(date +%s.%N)"""
+
+
+@on_the_testbed
+def without_plugin(cluster):
+    def measure(line):
+        job = cluster.submit(ATTACH_TIMER.format(line=line), "-N2", "--gres=gpu:4", "--mem=1G")
+        wait = f'while [ "$(squeue -hj {job})" ]; do sleep 0.03; done; date +%s.%N'
+        gone = float(cluster.run(wait).stdout)
+        began, returned, kib, ended = map(float, cluster.output(job).split()[-4:])
+        return returned - began, kib / 1024, gone - ended
+
+    print("Two nodes: the line's seconds, pymon's MiB on the first node, and the end's seconds")
+    for line in ("srun true", "pymon attach", "srun pymon run true", "pymon run srun true"):
+        rounds = [measure(line) for _ in range(5)]
+        print(f"    {line}:", *(f"{median(each):.2f}" for each in zip(*rounds, strict=True)))
+
+
 def run_short_jobs(cluster, count, *options):
     """Return the seconds until all have left the queue, and how many were not sealed by then."""
     flags = ["--parsable", f"--array=1-{count}", "--gres=gpu:1", "--output=/dev/null", *options]
