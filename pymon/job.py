@@ -29,7 +29,6 @@ class Job:
 
     id: str  # As Slurm shows it: 123, 123_4, 123+1
     raw_id: str | None = None
-    in_job: str | None = None  # For one command of a Slurm job, that job's id
     cluster: str | None = None
     name: str | None = None
     user: str | None = None
@@ -66,6 +65,8 @@ class Job:
     start_time: datetime | None = None
     end_time: datetime | None = None
     elapsed_s: float | None = None
+
+    in_job: str | None = None  # For one command of a Slurm job, that job's id
 
     @property
     def is_command(self) -> bool:

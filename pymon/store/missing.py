@@ -32,7 +32,7 @@ def how_to_record() -> str:
         return (
             "Submit with `sbatch --gpu-monitor job.sh`, or put `pymon run --` before the command."
         )
-    if commands.find("sbatch"):
+    if commands.find("squeue"):
         return "Put the line `pymon attach` near the top of the job's script."
     return "Put `pymon run --` before the command."
 

@@ -117,7 +117,7 @@ def test_bash_completes_commands_options_and_job_ids(pymon):
 def test_an_empty_list_says_how_to_record(pymon):
     result = pymon("list")
     assert (result.returncode, result.stdout) == (0, "")
-    assert "--gpu-monitor" in result.stderr and str(pymon.root) in result.stderr
+    assert "pymon run --" in result.stderr and str(pymon.root) in result.stderr
     assert pymon.jobs() == []
 
 

@@ -164,7 +164,10 @@ def test_only_running_jobs_are_listed_and_the_most_wasteful_is_first(pymon):
     screen = pymon("top", "--node", "c2", *only_these).stdout
     assert "1 job on c2, with 2 GPUs" in screen and r"\x1b[31m[bold]" in screen
     assert screen.splitlines()[-2].split()[3:] == ["0%", "20/80", "70W", "10m"]
-    assert "No recorded job is running on c9" in pymon("top", "--node", "c9", *only_these).stdout
+    assert (
+        "No recorded job that has GPUs is running on c9"
+        in pymon("top", "--node", "c9", *only_these).stdout
+    )
 
 
 def test_a_narrow_screen_loses_columns_but_no_sentence(tmp_path):

@@ -82,7 +82,7 @@ def test_inside_an_unmonitored_job_no_other_job_is_shown_instead(made, slurm, mo
     made().sampled()
     slurm.queues(200, "RUNNING")
     monkeypatch.setenv("SLURM_JOB_ID", "200")
-    assert "without --gpu-monitor" in refusal(None)
+    assert "pymon attach 200" in refusal(None)
 
 
 def test_a_job_stored_elsewhere_is_found_by_its_id(made, tmp_path):
@@ -144,8 +144,8 @@ def test_the_list_is_newest_first_from_one_request_of_each_kind(made, slurm, roo
     [
         ("PENDING", {"reason": "Priority"}, "is pending (Priority)"),
         ("RUNNING", {"start": "now"}, "only just started"),
-        ("RUNNING", {}, "without --gpu-monitor"),
-        ("COMPLETED", {}, "without --gpu-monitor"),
+        ("RUNNING", {}, "from now on: pymon attach 100"),
+        ("COMPLETED", {}, "the line `pymon attach`"),
         ("CANCELLED", {"start": None}, "before it started"),
         ("RUNNING", {"user": "someone"}, "belongs to someone"),
     ],
@@ -153,6 +153,15 @@ def test_the_list_is_newest_first_from_one_request_of_each_kind(made, slurm, roo
 def test_a_job_without_a_recording_is_explained(slurm, state, job, expected):
     slurm.queues(100, state, **(job | {"start": now_ms()} if job.get("start") else job))
     assert expected in refusal(100)
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "COMPLETED"])
+@pytest.mark.parametrize("flag", ["--gpu-monitor", "--gpus"])
+def test_the_plugins_flag_is_named_only_where_sbatch_has_it(slurm, state, flag):
+    (slurm.folder / "sbatch").write_text(f"#!/bin/sh\necho {flag}")
+    (slurm.folder / "sbatch").chmod(0o755)
+    slurm.queues(100, state)
+    assert ("--gpu-monitor" in refusal(100)) == (flag == "--gpu-monitor")
 
 
 def test_a_waiting_task_is_pending_and_one_outside_the_array_is_unknown(slurm):
