@@ -41,7 +41,18 @@ def check_gpus(user: User, after_faults: bool) -> Iterator[Check]:
             for path in (settings, *settings.parents[:3]):
                 os.chown(path, user.pw_uid, user.pw_gid)
         run = [sys.executable, "-I", "-m", "pymon", "run", "--interval=300ms"]
-        command = ["env", f"HOME={scratch}", *run, "--", "sh", "-c", _AWAIT_ROWS]
+        # Inside a job, the trial must not become that job's recording, or join it.
+        command = [
+            "env",
+            "-u",
+            "SLURM_JOB_ID",
+            f"HOME={scratch}",
+            *run,
+            "--",
+            "sh",
+            "-c",
+            _AWAIT_ROWS,
+        ]
         reply = run_as(command, user)
         try:
             (recording,) = store.list_jobs(root=scratch)

@@ -131,7 +131,11 @@ def describe(directory: Path, as_command: bool = False) -> Description:
 def _commands_outcome(markers: list[dict[str, Any]], end: datetime | None) -> dict[str, Any]:
     """Take the outcome from the nodes that ran the command. If it failed on any, it failed."""
     told = [marker for marker in markers if "state" in marker]
-    worst = max(told, key=lambda marker: marker["state"] != "COMPLETED", default={})
+    worst = max(
+        told,
+        key=lambda marker: (marker["state"] == "FAILED", marker["state"] != "COMPLETED"),
+        default={},
+    )
     return worst and worst | {"end_ms": to_ms(end)}
 
 

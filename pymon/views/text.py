@@ -63,7 +63,7 @@ def _write_gpus(page: Page, summary: Summary, every_gpu: bool) -> None:
     if len(groups) < len(summary.gpus):
         text = "A group shows its means, and its highest peaks. --all lists each GPU."
         page.paragraph(text, "dim")
-    if len(summary.gpus_at_once) < len(summary.gpus):
+    if len(summary.gpus_at_once) < len(summary.gpus) and not summary.is_commands:
         text = "The attempts ran on different GPUs."
         if any(gpu.index_reused for gpu in summary.gpus):
             text += " The number after # is the attempt."

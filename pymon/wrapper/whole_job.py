@@ -139,8 +139,8 @@ def _lead(launch: Launch, name: str, program: str, key: str, config: Config, hea
     if (launch.idle or "").endswith(",cancel") and len(nodes) < len(job["nodes"]):
         launch = launch._replace(idle=(launch.idle or "").removesuffix(",cancel"))
         say("--idle will only warn: the command runs on only some of the job's nodes.")
-    if name:
-        job |= {"name": name, "slurm_name": job["name"]}
+    if name or job["name"] == "pymon":  # A job that srun makes is named after its program.
+        job |= {"name": name or program, "slurm_name": job["name"]}
     claimed, job_file = _claim(launch, job, name or program, config)
     directory = str(destination.final_directory(claimed, config))
     is_on_a_node = launch.node in nodes

@@ -30,7 +30,7 @@ def doctor(cluster, *options, launcher=(), user="user1"):
 def test_a_sound_site_has_no_faults(cluster):
     assert doctor(cluster).keys() == {("gpus", "skipped")}
     assert doctor(cluster, user="root").keys() == {("gpus", "skipped"), ("storage", "skipped")}
-    text = cluster.run("srun --gres=gpu:2 pymon doctor").stdout
+    text = cluster.run("srun --gpu-monitor --gres=gpu:2 pymon doctor").stdout
     assert "2 x NVIDIA H100" in text
     assert "every metric" in text
     assert text.endswith("No faults.\n")

@@ -63,8 +63,8 @@ def test_a_running_job_is_recorded_by_the_command_that_its_summary_offers(cluste
     job = cluster.submit("gpu-load --util 70 --seconds 100", GPU)
     cluster.wait_running(job)
     refusal = cluster.run(["pymon", "summary", str(job)], check=False).stderr
-    command = re.search(r"srun --jobid.*", " ".join(refusal.split()))[0]
-    cluster.run(f"exec >/dev/null 2>&1; {command}")
+    command = re.search(r"pymon attach \d+", " ".join(refusal.split()))[0]
+    cluster.run(command)
     ticked = f"grep -qsP '^gpu\\t\\d+\\t0' {ROOT}/{job}/journal/*"
     cluster.until(lambda: cluster.run(ticked, check=False).returncode == 0, "a whole tick")
     cluster.run(f"scancel {job}")

@@ -55,6 +55,7 @@ def test_commands_add_up_only_when_they_take_turns(pymon, later_s, turns):
     assert result["host"]["cpu_cores_mean"] == pytest.approx(2)
     assert read(pymon, "usage")["total"]["gpu_hours"] * 3600 == pytest.approx(2 * 600 * turns)
     assert "2 commands recorded" in text and "2 GPUs on c1" in text and "#2  100-run-b" in text
+    assert "attempts" not in text
 
 
 def test_top_counts_the_gpus_of_running_tasks_once(pymon):

@@ -29,7 +29,7 @@ from tests.unit.analysis.test_where import STARVED, either
 EXPECTED = Path(__file__).with_name("expected")
 DATA = Path(__file__).parents[2] / "data"
 COMMANDS = (
-    "summary plot watch top compare trace usage list path run mark params tee "
+    "summary plot watch top compare trace usage list path attach run mark params tee "
     "export import seal prune doctor"
 )
 
