@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from pymon.config import Config
@@ -33,14 +34,13 @@ def attach(slurm_id: str, root: str, options: recording.Options) -> tuple[str | 
     config = recording.users_config()
     launch, problems = recording.plan(root, options, config, slurm_id)
     launch, job = _with_job(launch._replace(launcher="attach"), nodes=None)
-    launch, job_file = _claim(launch, job, "", config)
-    directory = str(destination.final_directory(launch, config))
     has_report = options.report and bool(job["error_file"])
-    request = agent.Request(job, job_file, directory, report=has_report)
-    started = step.start_everywhere(launch, request, _ATTACH_TIMEOUT_S)
-    if started.failures and not started.nodes:
-        recording.discard(launch, config)
-        raise PymonError(_first_failure(started))
+    # With the turn, a `pymon run` later in the script waits for these agents.
+    with _take_turn(launch, "") or nullcontext():
+        launch, job_file = _claim(launch, job, "", config)
+        directory = str(destination.final_directory(launch, config))
+        request = agent.Request(job, job_file, directory, report=has_report)
+        started = _start(step.start_everywhere, launch, request, _ATTACH_TIMEOUT_S, config)
     remarks = [*problems, *_missing_nodes(started)]
     if options.report and not has_report:
         remarks.append("there will be no report, as only a batch job has a file for it.")
@@ -106,16 +106,17 @@ def _gpus_here(job: Job, node: str) -> int:
 def _join(launch: Launch, key: str, config: Config, hear: Hear) -> Hold | None:
     """Share the recording that this node is making, if it is making one."""
     hold = Hold.connect(launch, key, hear)
-    plugins, samples = agent.plugins_launch(launch.slurm_id or "") or (launch, False)
-    if not hold and samples and not key:
+    found = None if hold or key else agent.plugins_launch(launch.slurm_id or "")
+    plugins, samples = found or (launch, False)
+    if samples:
         directory = str(destination.final_directory(plugins, config))
         hold = Hold(launch._replace(job_id=plugins.job_id, run_directory=directory), None, hear)
     if hold and environment.is_first_task():
-        hold.last_words = _shared(hold.launch)
+        hold.last_words = _already_recorded(hold.launch)
     return hold
 
 
-def _shared(launch: Launch) -> str:
+def _already_recorded(launch: Launch) -> str:
     return (
         "the job was being recorded already, and the command is in that recording. "
         f"--name gives it one of its own. See: pymon summary {launch.job_id}"
@@ -147,14 +148,8 @@ def _lead(launch: Launch, name: str, program: str, key: str, config: Config, hea
     request = agent.Request(job, job_file, directory, key, launch.node if is_on_a_node else None)
     is_enough = nodes == [launch.node] and _cuda_count(launch) >= _gpus_here(job, launch.node)
     is_enough &= not environment.is_one_of_several()
-    try:
-        start = step.start_here if is_enough else step.start_everywhere
-        started = start(claimed, request, _START_TIMEOUT_S)
-        if started.failures and not started.nodes:
-            raise PymonError(_first_failure(started))
-    except PymonError:
-        recording.discard(claimed, config)
-        raise
+    start = step.start_here if is_enough else step.start_everywhere
+    started = _start(start, claimed, request, _START_TIMEOUT_S, config)
     for remark in _missing_nodes(started):
         say(remark)
     # Only an agent that descends from this process may use the permission that it gives.
@@ -163,10 +158,28 @@ def _lead(launch: Launch, name: str, program: str, key: str, config: Config, hea
     hold = hold or Hold(claimed, None, hear)
     hold.lead(started.steps)
     if not started.nodes:
-        recording.discard(hold.launch, config)
         hold.launch = claimed._replace(job_id=launch.slurm_id or "", run_directory=None)
-        hold.last_words = _shared(hold.launch)
+        hold.last_words = _already_recorded(hold.launch)
     return hold
+
+
+def _start(
+    start: Callable[[Launch, agent.Request, float], step.Started],
+    launch: Launch,
+    request: agent.Request,
+    timeout_s: float,
+    config: Config,
+) -> step.Started:
+    """Start the agents, and take the claim back if none runs. Raises PymonError if all failed."""
+    started = None
+    try:
+        started = start(launch, request, timeout_s)
+    finally:
+        if not (started and started.nodes):
+            recording.discard(launch, config)
+    if started.failures and not started.nodes:
+        raise PymonError(_first_failure(started))
+    return started
 
 
 def _with_job(launch: Launch, nodes: list[str] | None) -> tuple[Launch, Job]:

@@ -65,7 +65,7 @@ def test_each_form_makes_one_recording_with_the_jobs_id(cluster):
 
 def test_commands_one_after_another_stay_apart(cluster):
     script = f"""{RUN} -- sh -c "{LOG.format(1)}; gpu-load --util 20 --seconds 2; exit 4"
-{RUN} --name later -- sh -c "{LOG.format(2)}; gpu-load --util 80 --seconds 2" """
+{RUN} --name later -- sh -c "pymon attach; {LOG.format(2)}; gpu-load --util 80 --seconds 2" """
     job = cluster.submit(script, "--gres=gpu:1", "--mem=1G")
     cluster.wait(job)
     whole = summary(cluster, job)
@@ -75,6 +75,7 @@ def test_commands_one_after_another_stay_apart(cluster):
         assert loads(summary(cluster, command["id"])) == [load]
         assert list(table(cluster, command["id"], "metrics").value) == [loss]
     assert "1 x H100" in summary_text(cluster, job)
+    assert recordings_of(cluster, job) == [str(job), later["id"]]
     usage = json.loads(cluster.run("pymon usage --by job --json").stdout)["rows"]
     assert {first["id"], later["id"]} <= {row["job"] for row in usage}
 
