@@ -14,7 +14,7 @@ from pymon.run import Node, PastAttempt, Run
 _SLURM_CLOCK_S = 2.0  # Slurm rounds to seconds, on another machine's clock.
 _START_AND_STOP_S = 5.0  # A sampler may miss this much at each end without it being a gap.
 _LATE_S = 30.0  # A recording that begins later than this may have missed work.
-_CONTEXT_MIB = 1024  # A program that holds more of a GPU has started on it.
+CONTEXT_MIB = 1024  # Up to this may be a CUDA context. More is the program's own data.
 _LIVE_LAG_S = 30.0  # A running job's latest rows may not have reached the reader yet.
 
 
@@ -63,7 +63,7 @@ class NodeAllocation:
             rows.start
             for attempt, rows in series.attempts.items()
             if attempt in held and series.start[rows.start] - held[attempt].start > _LATE_S
-            if attempt in attached or (memory is not None and memory[rows.start] > _CONTEXT_MIB)
+            if attempt in attached or (memory is not None and memory[rows.start] > CONTEXT_MIB)
         ]
 
     def _held(self, attempt: int, seen: Span | None) -> Span | None:

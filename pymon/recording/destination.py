@@ -53,19 +53,19 @@ def _set_first_command_apart(directory: Path, later: Launch) -> None:
 
     The directory keeps its name: the command has been told it, and a courier may still write there.
     """
-    paths = list(layout.job_files(directory).values())
-    first = files.read_json_or_empty(paths[-1]).get("command") if paths else None
-    if not isinstance(first, dict):
-        return
+    paths = layout.job_files(directory).values()
+    commands = {path: files.read_json_or_empty(path).get("command") or {} for path in paths}
+    if not commands or not all(commands.values()):
+        return  # An attempt was recorded as a whole job.
     streams = layout.described_streams(directory)
     here = (stream.node_file for stream in streams if stream.node == streams[0].node)
     if any(files.read_json_or_empty(path).get("launch") != "run-job" for path in here):
         return  # `pymon attach` or the plugin has added to it.
-    if later.job_id.startswith(first["id"]):  # Both began in one second.
-        first["id"] = first["raw_id"] = f"{first['id']}-1"
-    for path in paths:
-        own = files.read_json_or_empty(path).get("command") or {}
-        files.write_json(path, own | {key: first[key] for key in ("id", "raw_id")})
+    own_id = list(commands.values())[-1]["id"]
+    if later.job_id.startswith(own_id):  # Both began in one second.
+        own_id += "-1"
+    for path, command in commands.items():
+        files.write_json(path, command | {"id": own_id, "raw_id": own_id})
 
 
 def _make_job_directory(directory: Path, job: Launch, config: Config) -> None:

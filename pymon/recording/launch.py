@@ -39,7 +39,8 @@ class Launch(NamedTuple):
     attempt: int = 0
     began_s: int = 0
     interval_ms: int = DEFAULT_MS
-    launcher: str | None = None  # See `has_plugin` and `has_agent`. "run" is neither.
+    # The plugin's "extern" or "step", an agent's "attach" or "run-job", or "run" for a lone command
+    launcher: str | None = None
     unasked: bool = False
     stacks: str = "on"  # Or "off", or "allow" if the job's Python processes permit the reading
     idle: str | None = None  # The user's limit on idle time. None leaves it to the site.

@@ -147,7 +147,7 @@ def _under_own_id(entry: Entry) -> Entry:
 
 
 def _order_of_runs(entry: Entry) -> list[str | int]:
-    """A name without a count at its end is the first of its second, unless that one has 1."""
+    """Sort by start. Of runs that began in one second, `…-1` is first, then `…`, then `…-2`."""
     return natural_order(entry.name.removesuffix("-1") + ("" if entry.name.endswith("-1") else "-"))
 
 

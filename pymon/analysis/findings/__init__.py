@@ -157,7 +157,9 @@ def _why_unknown(case: Case, found: Sequence[Finding]) -> str | None:
     """Say why the run cannot be called fine, even if no problem is found."""
     summary, hours = case.summary, case.summary.gpu_hours
     if not any(gpu.samples for gpu in summary.gpus):
-        return "the command used no GPU" if summary.other_gpus else "no GPU was recorded"
+        if summary.other_gpus:
+            return "the command was not seen to use a GPU"
+        return "no GPU was recorded"
     if all(gpu.trace is None for gpu in summary.gpus):
         return "the GPUs gave no utilisation"
     if hours is None or not case.known_s:

@@ -1,6 +1,7 @@
 """Findings about GPUs that were allocated and given nothing to do."""
 
 from pymon.analysis import words
+from pymon.analysis.allocation import CONTEXT_MIB
 from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, Result, check, long_run, most_at_once, utilisation
 from pymon.analysis.findings.where import Whereabouts
@@ -13,7 +14,6 @@ from pymon.waiting import NOISE_PCT
 _SHORTEST_UNUSED_S = 10.0  # A GPU that was observed for less may just not have started.
 _LEAST_HELD_MIB = 100  # Less memory than this is the driver's own, and is not mentioned.
 _STILL_HELD_MIB = 500  # With this much in use at the end, a process is still on the GPU.
-_CONTEXT_MIB = 1024  # Up to this may be a CUDA context. More is the program's own data.
 # A GPU may have worked unobserved if more than this share, and this time, were missed.
 _MOST_MISSED, _SAMPLER_START_S = 0.2, 30.0
 # A start-up or tail under `idle_s` counts if it takes this share of the run, and more than this.
@@ -89,7 +89,7 @@ def gpu_unused(case: Case) -> Result | None:
             f"Recording began {words.duration(case.late_start_s)} into the job, so the GPU may "
             "have worked before. The job's output may show whether it is stuck or done."
         )
-    elif held > _CONTEXT_MIB:
+    elif held > CONTEXT_MIB:
         advice = (
             "The program put data on the GPU, and then gave it nothing to do. If it is a server or "
             "a notebook, run it only while it is needed. If not, its output may show why."
@@ -113,9 +113,8 @@ def gpu_unused(case: Case) -> Result | None:
             f"Request {words.count(most_at_once(case.used), 'GPU')}. If the program was meant to "
             f"use them all, keep the request as it is and {_LAUNCH}."
         )
-    if not (certain := case.summary.quality.attribution_certain) and (
-        certain is False or not case.in_slurm
-    ):
+    is_certain = case.summary.quality.attribution_certain
+    if is_certain is False or (is_certain is None and not case.in_slurm):
         advice += " The data cannot tell whose GPU it was: if it was not yours, ignore this."
     # An ended job is conclusive. A short log or a running job may show only the start-up.
     conclusive = (job is not None and ended) or not case.is_short
@@ -148,7 +147,7 @@ def _fewer_gpus(case: Case, idle: list[Profile]) -> list[Option]:
         renumbers = any(g.node == spare.node and (g.index or 0) > (spare.index or 0) for g in used)
         held_s = spare.held_s or 0.0
         partly_seen = held_s - profile.known_s > max(_MOST_MISSED * held_s, _SAMPLER_START_S)
-        if renumbers or partly_seen or (spare.memory_used_max_mib or 0) > _CONTEXT_MIB:
+        if renumbers or partly_seen or (spare.memory_used_max_mib or 0) > CONTEXT_MIB:
             return []
     return sbatch.gpu_options(job, [gpu.node for gpu in used])
 

@@ -84,7 +84,10 @@ class GpuProcesses:
         return self._device.used is False and (is_busy or "process_count" not in row)
 
     def _note_use(self, computing: list[int], sampled: list[int], trusted: bool) -> None:
-        """Only `sampled` has processes that draw, or that have ended since the last row."""
+        """Mark the GPU as the command's, or as in doubt if no other process explains its work.
+
+        `sampled` also has graphics processes, and those that have ended since the last row.
+        """
         if trusted and any(pid in self._job.workers for pid in (*computing, *sampled)):
             self._device.used = True
         elif not self._device.used and not (

@@ -40,7 +40,7 @@ def test_a_command_that_used_no_gpu_is_told_so(pymon, gpus):
     assert "not seen to use a GPU" in pymon("run", "--interval=200ms", "sleep", "1.5").stderr
     result, text = summary(pymon)
     assert (result["gpus"], result["findings"], len(result["other_gpus"])) == ([], [], 4)
-    assert "Cannot tell: the command used no GPU." in text
+    assert "Cannot tell: the command was not seen to use a GPU." in text
     assert pymon("plot", "-o", "page.html").returncode == 0
 
 
