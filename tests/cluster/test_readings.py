@@ -40,22 +40,25 @@ time.sleep(3)"
 
 @pytest.fixture(scope="module")
 def jobs(cluster):
-    bursts = "gpu-load --util 100 --on 1 --every 5 --seconds 24"
+    bursts = "gpu-load --util 100 --on 1 --every 5 --seconds 29"
     steady = f"{AWAIT_SAMPLER} gpu-load --util 90 --memory-mib 20000 --occupancy 40 --seconds 8"
     submitted = {
         "bursts": cluster.submit(bursts, "--gpu-monitor=5s", "--gres=gpu:1"),
         "steady": cluster.submit(steady, FAST, "--gres=gpu:1"),
         "host": cluster.submit(BURN + "exit 3", "--gpu-monitor=1s", "-c2", "--mem=1G"),
         "kernel": cluster.submit(PAGE_TABLES, "--gpu-monitor=1s", "--mem=1G"),
-        "cache": cluster.submit(DIRECTORY_CACHE, "--gpu-monitor=1s", "--mem=1G"),
         "kernel, run": cluster.submit(f"pymon run --interval 1s -- {PAGE_TABLES}", "--mem=1G"),
     }
+    # Under cgroup v1, one job's growing caches hide another's kernel memory (docs/sampler.md).
+    after = f"--dependency=afterany:{submitted['kernel']}:{submitted['kernel, run']}"
+    submitted["cache"] = cluster.submit(DIRECTORY_CACHE, "--gpu-monitor=1s", "--mem=1G", after)
     cluster.wait(*submitted.values())
     return submitted
 
 
 def test_one_second_in_five_reads_twenty_percent(cluster, jobs):
-    whole = table(cluster, jobs["bursts"], "gpu").query("4.5 < duration_s < 5.5")
+    # The first row starts once the driver has answered, so it may hold only part of a burst.
+    whole = table(cluster, jobs["bursts"], "gpu").iloc[1:].query("4.9 < duration_s < 5.1")
     assert len(whole) >= 3
     assert mean(whole) == pytest.approx(20, abs=3)
     assert list(whole.util_pct) == pytest.approx([20] * len(whole), abs=4)
