@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pymon.analysis import words
 from pymon.analysis.findings.case import Case, typical_pct
 from pymon.analysis.profile import Profile
+from pymon.analysis.spans import IDLE_DIPS, Label, Shape
 from pymon.arrays import known_median
 from pymon.waiting import NOISE_PCT
 
@@ -29,9 +30,9 @@ def first_look(case: Case) -> str | None:
 def _level(gpu: Profile) -> float | None:
     """Give the mean utilisation from first work to last; without times, that of all samples."""
     hours = gpu.figures.gpu_hours
-    if gpu.phases and hours and hours.working:
+    if hours and hours.working:
         return 100 * hours.working / (hours.working + hours.stalled)
-    return 0.0 if gpu.phases else gpu.figures.util_mean_pct
+    return 0.0 if gpu.spans else gpu.figures.util_mean_pct
 
 
 def _work(case: Case, levels: dict[Profile, float], one_moment: bool) -> str:
@@ -39,9 +40,8 @@ def _work(case: Case, levels: dict[Profile, float], one_moment: bool) -> str:
     text = (
         f"{case.name(gpus)} {'read' if one_moment else 'averaged'} {typical_pct(levels.values())}"
     )
-    phases = [gpu.phases for gpu in gpus if gpu.phases]
-    if any(each.startup.seconds or each.tail.seconds for each in phases):
-        seconds = max(gpu.rhythm.seconds if gpu.rhythm else 0.0 for gpu in gpus)
+    if any(gpu.labelled(Label.STARTUP, Label.TAIL).seconds for gpu in gpus):
+        seconds = max(gpu.work_s for gpu in gpus)
         text = f"in {words.duration(seconds)} from first work to last, {text}"
     level = min(levels.values())
     if level >= limits.aim_pct:
@@ -56,11 +56,10 @@ def _work(case: Case, levels: dict[Profile, float], one_moment: bool) -> str:
 
 
 def _is_bursty(gpu: Profile) -> bool:
-    if not (rhythm := gpu.rhythm):
-        return False
-    dips = (rhythm.periodic, rhythm.brief)
-    in_dips = sum(each.near_zero_s for each in dips) >= _BURSTY_SHARE * rhythm.seconds
-    return rhythm.burst_pct is not None or (in_dips and sum(each.count for each in dips) > 1)
+    dips = gpu.labelled(*IDLE_DIPS)
+    short = dips[dips.rows["shape"] != Shape.LONG]
+    in_dips = short.near_zero_s >= _BURSTY_SHARE * gpu.work_s
+    return gpu.burst_pct is not None or (in_dips and len(short) > 1)
 
 
 def _memory(gpus: Sequence[Profile]) -> str:

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon.analysis.model import IdleStacks, Place, Span
-from pymon.analysis.phases import Stage, Stages
+from pymon.analysis.labelling import BUSY_PCT
+from pymon.analysis.model import IdleStacks, Place
 from pymon.analysis.series import Series, Trace
+from pymon.analysis.spans import Label, RowLabels, Span
 from pymon.analysis.stacks import GpuSamples, Sample, Spot, ThreadState
 from pymon.arrays import Floats, Indices, running_total
 from pymon.frames import Frame
 from pymon.waiting import NOISE_PCT
 
-BUSY_PCT = 85.0  # Above this, the gaps between kernels are too short for samples to explain.
 _SPINNING = 50.0  # Stands for a hung GPU: neither work, nor a sign that the CPU does the work
 # A sample speaks for the time around it, up to this long or this many of the longer gaps.
 _LEAST_REACH_S, _REACH_GAPS = 15.0, 3.0
@@ -40,7 +40,7 @@ class Charge(NamedTuple):
     """One sample, and the idle seconds that it stands for."""
 
     time: float
-    stage: Stage
+    label: Label
     spot: Spot
     seconds: float = 0.0
 
@@ -49,31 +49,31 @@ class Charge(NamedTuple):
 class IdleTime:
     """What is kept of one GPU's samples."""
 
-    seconds: dict[Stage, float]  # All idle time, whether or not a sample explains it
+    seconds: dict[Label, float]  # All idle time, whether or not a sample explains it
     charges: list[Charge]
     usual: frozenset[Frame]  # Where the program is while the GPU works
     workers: list[Charge]
-    threads: list[tuple[Stage, ThreadState]]
+    threads: list[tuple[Label, ThreadState]]
     by_activity: dict[str, Trace]
 
-    def charges_in(self, stages: Collection[Stage], spans: Sequence[Span] = ()) -> list[Charge]:
-        """List the samples that fall in one of these stages, or in one of these sorted spans."""
+    def charges_in(self, labels: Collection[Label], spans: Sequence[Span] = ()) -> list[Charge]:
+        """List the samples that fall under one of these labels, or in one of these sorted spans."""
         edges = [time for span in spans for time in span]
-        return [c for c in self.charges if c.stage in stages or bisect(edges, c.time) % 2]
+        return [c for c in self.charges if c.label in labels or bisect(edges, c.time) % 2]
 
 
 def charge_idle_time(
-    series: Series, util: Floats, cover: Floats, stages: Stages, samples: GpuSamples
+    series: Series, util: Floats, cover: Floats, labels: RowLabels, samples: GpuSamples
 ) -> IdleTime:
-    """Divide each stage's idle time among its samples. `cover` is 0 where `util` is not known."""
-    idle_share = np.where(stages == Stage.HUNG, 1.0, 1 - util / 100) * (cover > 0)
+    """Divide each label's idle time among its samples. `cover` is 0 where `util` is not known."""
+    idle_share = np.where(labels == Label.SPINNING, 1.0, 1 - util / 100) * (cover > 0)
     rows = _rows_at(series, cover, [sample.time for sample in samples.stacks])
-    placed: dict[int, list[tuple[Sample, int, float]]] = defaultdict(list)  # By stage
-    cells = (rows.tolist(), stages[rows].tolist(), util[rows].tolist())
-    for sample, row, in_stage, row_pct in zip(samples.stacks, *cells, strict=True):
+    placed: dict[int, list[tuple[Sample, int, float]]] = defaultdict(list)  # By label
+    cells = (rows.tolist(), labels[rows].tolist(), util[rows].tolist())
+    for sample, row, label, row_pct in zip(samples.stacks, *cells, strict=True):
         level = row_pct if sample.util_pct is None else sample.util_pct
         if row >= 0:
-            placed[in_stage].append((sample, row, _SPINNING if in_stage == Stage.HUNG else level))
+            placed[label].append((sample, row, _SPINNING if label == Label.SPINNING else level))
     every = (each for own in placed.values() for each in own)
     busy = Counter(sample.spot.reading.frame for sample, _, level in every if level >= BUSY_PCT)
     least = max(_USUAL_SHARE * busy.total(), _FEWEST_USUAL)
@@ -83,46 +83,46 @@ def charge_idle_time(
 
     charges, seconds = [], {}
     shares: dict[str, Floats] = defaultdict(lambda: np.zeros(series.count))
-    for stage in Stage:
-        stage_cover = cover * (stages == stage.value)
-        seconds[stage] = float((idle_share * stage_cover).sum())
-        if not placed[stage]:
+    for label in Label:
+        label_cover = cover * (labels == label.value)
+        seconds[label] = float((idle_share * label_cover).sum())
+        if not placed[label]:
             continue
-        own = [(sample, row) for sample, row, _ in placed[stage]]
-        levels = [level for *_, level in placed[stage]]
+        own = [(sample, row) for sample, row, _ in placed[label]]
+        levels = [level for *_, level in placed[label]]
         spots = [_given(s.spot, level) for (s, _), level in zip(own, levels, strict=True)]
         charged = np.zeros(len(own))
-        if stage != Stage.BUSY:
+        if label != Label.BUSY:
             tiers = np.array(
-                [_tier(*pair, stage, usual) for pair in zip(spots, levels, strict=True)]
+                [_tier(*pair, label, usual) for pair in zip(spots, levels, strict=True)]
             )
             if np.median(levels) <= NOISE_PCT:
                 # Where the GPU stops altogether, a sample beside some work is at a stall's edge.
                 tiers = np.maximum(tiers, np.where(np.array(levels) > NOISE_PCT, _SECOND, _FIRST))
             # Leave out all other rows, so that the end of one stall adjoins the next one's start.
-            clock, idle = running_total(stage_cover), running_total(idle_share * stage_cover)
+            clock, idle = running_total(label_cover), running_total(idle_share * label_cover)
             at = np.array([clock[row] + sample.time - series.start[row] for sample, row in own])
-            starts, ends = _territories(at, float(clock[-1]), reach_s)
+            starts, ends = _nearest_sample_spans(at, float(clock[-1]), reach_s)
             idle_s = float((np.interp(ends, clock, idle) - np.interp(starts, clock, idle)).sum())
             charged = _divide(idle_s, ends - starts, tiers)
-            explained = idle_share * (stages == stage) * charged.sum() / max(seconds[stage], 1e-9)
+            explained = idle_share * (labels == label) * charged.sum() / max(seconds[label], 1e-9)
             _draw(shares, explained, clock, at, spots, charged)
         charges += [
-            Charge(sample.time, stage, spot, part)
+            Charge(sample.time, label, spot, part)
             for (sample, _), spot, part in zip(own, spots, charged.tolist(), strict=True)
         ]
 
-    def staged(times: list[float]) -> list[Stage]:
+    def labels_at(times: list[float]) -> list[Label]:
         found = _rows_at(series, cover, times)
-        return list(map(Stage, np.where(found >= 0, stages[found], Stage.BUSY).tolist()))
+        return list(map(Label, np.where(found >= 0, labels[found], Label.BUSY).tolist()))
 
-    workers = zip(samples.workers, staged([each.time for each in samples.workers]), strict=True)
-    threads = zip(staged([each.time for each in samples.threads]), samples.threads, strict=True)
+    workers = zip(samples.workers, labels_at([each.time for each in samples.workers]), strict=True)
+    threads = zip(labels_at([each.time for each in samples.threads]), samples.threads, strict=True)
     return IdleTime(
         seconds=seconds,
         charges=sorted(charges, key=lambda charge: charge.time),
         usual=usual,
-        workers=[Charge(sample.time, stage, sample.spot) for sample, stage in workers],
+        workers=[Charge(sample.time, label, sample.spot) for sample, label in workers],
         threads=list(threads),
         by_activity={name: t for name, share in shares.items() if (t := Trace.of(series, share))},
     )
@@ -144,10 +144,10 @@ def _given(spot: Spot, util_pct: float) -> Spot:
     return spot._replace(reading=spot.reading._replace(activity=activity))
 
 
-def _tier(spot: Spot, util_pct: float, stage: Stage, usual: Collection[Frame]) -> int:
+def _tier(spot: Spot, util_pct: float, label: Label, usual: Collection[Frame]) -> int:
     """Rank how surely the GPU was idle at a sample. CUDA lets the CPU run ahead of the GPU."""
     activity = spot.reading.activity
-    if util_pct <= NOISE_PCT or stage == Stage.HUNG:
+    if util_pct <= NOISE_PCT or label == Label.SPINNING:
         return _FIRST
     if util_pct >= BUSY_PCT or activity == "waiting_for_gpu":
         return _NEVER
@@ -156,7 +156,7 @@ def _tier(spot: Spot, util_pct: float, stage: Stage, usual: Collection[Frame]) -
     return _SECOND if activity in _AMBIGUOUS else _FIRST
 
 
-def _territories(at: Floats, end: float, reach_s: float) -> tuple[Floats, Floats]:
+def _nearest_sample_spans(at: Floats, end: float, reach_s: float) -> tuple[Floats, Floats]:
     """Give the start and end of the time that is nearer to each sample than to any other."""
     middles = (at[1:] + at[:-1]) / 2
     return (

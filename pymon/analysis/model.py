@@ -6,46 +6,12 @@ from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from pymon import schema
-from pymon.analysis.series import Span as Span
 from pymon.analysis.series import Trace
+from pymon.analysis.spans import Span
 from pymon.arrays import Floats, known_max
 from pymon.frames import Frame
 from pymon.job import Job
-
-_MOST_SPANS = 150  # More could not be told apart in a plot.
-
-
-def hull(spans: Iterable[Span]) -> Span | None:
-    """Give the shortest span that contains all of these."""
-    joined = merged(spans)
-    return Span(joined[0].start, joined[-1].end) if joined else None
-
-
-def merged(spans: Iterable[Span]) -> list[Span]:
-    """Sort spans, and join those that touch or overlap."""
-    joined: list[Span] = []
-    for span in sorted(spans):
-        if joined and span.start <= joined[-1].end:
-            joined[-1] = Span(joined[-1].start, max(joined[-1].end, span.end))
-        else:
-            joined.append(span)
-    return joined
-
-
-def spans_of(starts: Floats, ends: Floats) -> tuple[Span, ...]:
-    """Make spans from sorted times. If there are too many to draw, join the closest."""
-    if len(starts) > _MOST_SPANS:
-        apart = np.sort(np.argsort(ends[:-1] - starts[1:], kind="stable")[: _MOST_SPANS - 1])
-        starts, ends = starts[np.append(0, apart + 1)], ends[np.append(apart, -1)]
-    return tuple(map(Span, starts.tolist(), ends.tolist()))
-
-
-def united(spans: Iterable[Span]) -> tuple[Span, ...]:
-    """Merge spans into few enough to draw."""
-    return spans_of(*np.array(merged(spans)).reshape(-1, 2).T)
 
 
 @dataclass(frozen=True)

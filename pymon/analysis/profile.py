@@ -2,25 +2,23 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from pymon.analysis.idle_time import BUSY_PCT, IdleTime, charge_idle_time
-from pymon.analysis.model import EXTRA_GPU_FIGURES, GpuHours, GpuSummary, Span
-from pymon.analysis.partial_means import without_untypical_means
-from pymon.analysis.phases import (
-    FEWEST_DIPS,
-    Idle,
-    Phases,
-    Rhythm,
-    Stage,
-    Stages,
-    find_phases,
-    find_rhythm,
+from pymon.analysis.idle_time import IdleTime, charge_idle_time
+from pymon.analysis.labelling import FEWEST_DIPS, Labeller
+from pymon.analysis.model import EXTRA_GPU_FIGURES, GpuHours, GpuSummary
+from pymon.analysis.sensors import (
+    MemoryUse,
+    Slowdown,
+    drop_false_energy,
+    find_memory,
+    find_slowdowns,
 )
-from pymon.analysis.sensors import Memory, Slowdown, drop_false_energy, find_memory, find_slowdowns
 from pymon.analysis.series import AXIS_COLUMNS, Series, Trace, summarised_columns
-from pymon.analysis.spinning import Hangs, Progress, Suspicion, find_spinning
+from pymon.analysis.spans import IDLE_DIPS, Label, Spans
+from pymon.analysis.spinning import SignsOfProgress, Spinning, SpinSigns, find_spinning
 from pymon.analysis.stacks import NodeSamples
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import Flags, Floats, either, highest, mean, quantile, total
@@ -38,6 +36,10 @@ _LEAST_SUSPECTED = 0.02  # Of a GPU's time. Less suspected spinning is not follo
 _COINCIDING = 0.7  # This share of a GPU's spinning must fall in the dips of the one it waits for.
 _MOST_LEADERS = 8
 _LEAST_RANK_MIB = 250  # A CUDA context takes more.
+# A counter's rows are typical of the run if their utilisation is within this share of the run's,
+# or within these points.
+_TYPICAL_SHARE, _TYPICAL_POINTS = 0.1, 2.0
+_FROM_EXPORTER = ("dram_active_pct", "pcie_tx_mib_s", "pcie_rx_mib_s")
 
 
 @dataclass(frozen=True)
@@ -61,17 +63,37 @@ class Profile:
     figures: GpuSummary
     columns: frozenset[str] = frozenset()  # Those that have any value
     known_s: float = 0.0  # The time whose utilisation is known
-    phases: Phases | None = None
-    work: Span | None = None  # From first work to last
-    rhythm: Rhythm | None = None
-    hangs: Hangs | None = None
+    spans: Spans = field(default_factory=Spans)  # Empty if the utilisation or the times are unknown
+    level_pct: float = 0.0  # The utilisation at which it works
+    burst_pct: float | None = None  # The level of bursts that only the point readings show
+    spin_signs: SpinSigns | None = None
     busy: Busy | None = None
     slowdowns: dict[str, Slowdown] = field(default_factory=dict)
-    memory: Memory | None = None
+    memory: MemoryUse | None = None
     idle: IdleTime | None = None  # Only if its processes were sampled
-    # What it is if its suspected rows were waiting too. `settle_suspicions` decides.
-    if_waiting: tuple[Suspicion, "Profile"] | None = None
+    # The same GPU if its suspected spinning is real. `confirm_collective_waits` decides.
+    if_waiting: "Profile | None" = None
     waits_for: int | None = None  # The position of a GPU during whose dips it spins
+
+    def labelled(self, *labels: Label) -> Spans:
+        return self.spans.labelled(*labels)
+
+    @cached_property
+    def is_unused(self) -> bool:
+        return bool(self.labelled(Label.UNUSED))
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.spans) and not self.is_unused
+
+    @cached_property
+    def work_s(self) -> float:
+        """Give the observed time from first work to last, without spinning."""
+        return self.labelled(Label.WORK).seconds
+
+    @cached_property
+    def dipped_s(self) -> float:
+        return self.labelled(*IDLE_DIPS).seconds
 
 
 def profile_gpu(
@@ -80,82 +102,67 @@ def profile_gpu(
     is_log: bool,
     limits: Thresholds,
     samples: NodeSamples | None,
-    progress: Progress,
+    progress: SignsOfProgress,
     under_way: Collection[int] = (),
 ) -> Profile:
     """Analyse a GPU's rows. `gpu` gives its identity, and for how long it was held."""
-    gpu = _with_hours(gpu)
+    gpu = _with_hours(gpu, Spans(), 0.0)
     if series is None:
         return Profile(gpu)
     # A MIG slice has no utilisation. Its SM activity is the nearest thing.
     activity = either(series["util_pct"], series["sm_active_pct"])
-    gpu = without_untypical_means(_with_figures(gpu, series, activity), series)
+    gpu = _with_figures(gpu, series, activity)
     if activity is None or not series.timed:
         return Profile(gpu, series.names)
-    unknown = np.isnan(activity)
-    util, cover = activity, series.cover
-    if unknown.any() or activity.max() > 100:
-        util, cover = np.where(unknown, 0.0, np.minimum(util, 100.0)), np.where(unknown, 0.0, cover)
-    known_s = float(cover.sum())
-    phases = find_phases(series, util, cover, is_log, under_way)
-
-    def charge(stages: Stages) -> IdleTime | None:
-        if samples is None:
-            return None
-        # An unused GPU beside working ones waits for nothing that the others' programs do.
-        own = samples.of_gpu(gpu.index, borrow=not (phases.unused and samples.drive_gpus))
-        return charge_idle_time(series, util, cover, stages, own)
-
-    if phases.unused:
-        idle = charge(np.full(series.count, Stage.UNUSED, np.int8))
-        return Profile(_with_hours(gpu, unused=known_s), series.names, known_s, phases, idle=idle)
-
-    def with_hangs(hangs: Hangs | None, hung: Flags) -> Profile:
-        profile, stages = _working_profile(gpu, series, util, cover, phases, hung, limits)
-        return replace(profile, hangs=hangs, idle=charge(stages))
-
-    hangs, hung, suspicion = find_spinning(series, limits.hang_s, progress)
-    profile = with_hangs(hangs, hung)
-    if suspicion and suspicion.hangs.seconds >= known_s * _LEAST_SUSPECTED:
-        other = with_hangs(suspicion.hangs, suspicion.rows)
-        return replace(profile, if_waiting=(suspicion._replace(rows=hung[:0].copy()), other))
-    return profile
-
-
-def _working_profile(
-    gpu: GpuSummary,
-    series: Series,
-    util: Floats,
-    cover: Floats,
-    phases: Phases,
-    hung: Flags,
-    limits: Thresholds,
-) -> tuple[Profile, Stages]:
-    """Analyse a GPU that did some work, and say which stage each row is in."""
-    at_work = np.zeros(series.count, bool)
-    for rows in phases.work:
-        at_work[rows] = True
-    working = at_work & ~hung
-    stages = np.where(util < BUSY_PCT, np.int8(Stage.LOW), np.int8(Stage.BUSY))
-    for stage, idle in ((Stage.STARTUP, phases.startup), (Stage.TAIL, phases.tail)):
-        for span in idle.spans:
-            first, stop = np.searchsorted(series.end, np.array(span) + 1e-6)
-            stages[first:stop] = stage
-    stages[hung] = Stage.HUNG
-    rhythm = find_rhythm(
-        series, util, cover if working.all() else cover * working, limits.idle_s, stages
+    labeller = Labeller(series, activity, limits, is_log, under_way)
+    util, cover, known_s = labeller.util, labeller.cover, labeller.known_s
+    # An unused GPU beside working ones waits for nothing that the others' programs do.
+    own = samples and samples.of_gpu(
+        gpu.index, borrow=not (labeller.is_unused and samples.drive_gpus)
     )
-    at_level = working & (util > max(_BUSY * rhythm.level_pct if rhythm else 0.0, NOISE_PCT))
+    memory = None if labeller.is_unused else find_memory(series, labeller.work, limits)
+
+    def profile(spinning: Spinning | None) -> Profile:
+        spans, labels, level_pct, burst_pct = labeller.label(spinning and spinning.rows)
+        at_level = np.isin(labels, (Label.WORK, Label.BUSY, Label.LIGHT, *IDLE_DIPS))
+        at_level &= util > max(_BUSY * (level_pct or 0.0), NOISE_PCT)
+        busy = _busy_readings(series, util, cover, at_level)
+        return Profile(
+            _with_hours(gpu, spans, known_s),
+            columns=series.names,
+            known_s=known_s,
+            spans=spans,
+            level_pct=level_pct or 0.0,
+            burst_pct=burst_pct,
+            spin_signs=spinning and spinning.signs,
+            busy=busy,
+            slowdowns=find_slowdowns(series, at_level, limits) if busy else {},
+            memory=memory,
+            idle=charge_idle_time(series, util, cover, labels, own) if own else None,
+        )
+
+    if labeller.is_unused:
+        return profile(None)
+    sure, suspected = find_spinning(series, limits.hang_s, progress)
+    if suspected and series.cover[suspected.rows].sum() >= known_s * _LEAST_SUSPECTED:
+        # Other nodes' rows decide, and are read after these have been freed.
+        return replace(profile(sure), if_waiting=profile(suspected))
+    return profile(sure)
+
+
+def _busy_readings(series: Series, util: Floats, cover: Floats, at_level: Flags) -> Busy | None:
     weights = cover * at_level
+    if not (seconds := float(weights.sum())):
+        return None
 
     def counter(name: str) -> float | None:
         if (values := series[name]) is None:
             return None
         known_s = weights.sum(where=~np.isnan(values))
-        return mean(values, weights) if known_s >= _LEAST_COUNTED * weights.sum() else None
+        return mean(values, weights) if known_s >= _LEAST_COUNTED * seconds else None
 
-    busy = Busy(
-        seconds=float(weights.sum()),
+    return Busy(
+        seconds=seconds,
         util_pct=mean(util, weights) or 0.0,
         clock_mhz=quantile(series["sm_clock_mhz"], 0.5, at_level),
         power_w=quantile(series["power_w"], 0.5, at_level),
@@ -164,38 +171,36 @@ def _working_profile(
         tensor_active_pct=counter("tensor_active_pct"),
         dram_active_pct=counter("dram_active_pct"),
     )
-    known_s, working_s = float(cover.sum()), float(np.einsum("i,i", util, cover * working)) / 100
-    startup_s, tail_s = phases.startup.seconds, phases.tail.seconds
-    stalled_s = max(known_s - startup_s - tail_s - working_s, 0.0)
-    profile = Profile(
-        _with_hours(gpu, working=working_s, startup=startup_s, stalled=stalled_s, idle_tail=tail_s),
-        columns=series.names,
-        known_s=known_s,
-        phases=phases,
-        work=series.span(phases.work[0].start, phases.work[-1].stop) if phases.work else None,
-        rhythm=rhythm,
-        busy=busy if busy.seconds else None,
-        slowdowns=find_slowdowns(series, at_level, limits) if busy.seconds else {},
-        memory=find_memory(series, phases.work, at_work, limits),
-    )
-    return profile, stages
 
 
-def settle_suspicions(gpus: Sequence[Profile]) -> list[Profile]:
+def confirm_collective_waits(gpus: Sequence[Profile]) -> list[Profile]:
     """Count a GPU's suspected spinning as waiting if another GPU shows whom it waited for."""
-    by_dips = sorted(range(len(gpus)), key=lambda place: -_dipped_s(gpus[place]))[:_MOST_LEADERS]
-    idle = [gpu for gpu in gpus if gpu.phases and gpu.phases.unused]
-    settled = []
-    for gpu in gpus:
-        suspicion, other = gpu.if_waiting or (None, gpu)
-        if suspicion and suspicion.never_worked:
-            settled.append(other if any(holds_as_much(rank, gpu) for rank in idle) else gpu)
-            continue
-        spans = gpu.hangs.spans if gpu.hangs else ()
-        times = suspicion.times if suspicion else np.array([sum(span) / 2 for span in spans])
-        leader = next((place for place in by_dips if _spins_during(gpu, times, gpus[place])), None)
-        settled.append(gpu if leader is None else replace(other, waits_for=leader))
-    return settled
+    by_dips = sorted(range(len(gpus)), key=lambda place: -gpus[place].dipped_s)[:_MOST_LEADERS]
+    unused = [gpu for gpu in gpus if gpu.is_unused]
+
+    def confirmed(gpu: Profile) -> Profile:
+        waiting = gpu.if_waiting or gpu
+        if waiting.spin_signs is None:
+            return gpu
+        if gpu.if_waiting and waiting.spin_signs.never_worked:
+            return waiting if any(holds_as_much(rank, gpu) for rank in unused) else gpu
+        spins = waiting.labelled(Label.SPINNING)
+        for place in by_dips:
+            if gpus[place].dipped_s > 2 * gpu.dipped_s and _fall_in_dips(spins, gpus[place]):
+                return replace(waiting, waits_for=place)
+        return gpu
+
+    return [*map(confirmed, gpus)]
+
+
+def _fall_in_dips(spins: Spans, leader: Profile) -> bool:
+    """Say whether most of the spinning, up to the leader's last dip, falls in several dips."""
+    dips = leader.labelled(*IDLE_DIPS, Label.LIGHT)
+    middles = (spins.rows["start"] + spins.rows["end"]) / 2
+    places = dips.holding(middles)
+    inside, in_time = spins[places >= 0], spins[middles <= dips.extent.end]
+    several = len(set(places[places >= 0].tolist())) >= FEWEST_DIPS
+    return several and inside.seconds >= _COINCIDING * in_time.seconds
 
 
 def holds_as_much(idle: Profile, spinning: Profile) -> bool:
@@ -204,30 +209,10 @@ def holds_as_much(idle: Profile, spinning: Profile) -> bool:
     return held >= _LEAST_RANK_MIB and other / 2 <= held <= 2 * other
 
 
-def _dipped_s(gpu: Profile) -> float:
-    rhythm = gpu.rhythm
-    return sum(d.seconds for d in (rhythm.periodic, rhythm.pauses, rhythm.brief)) if rhythm else 0
-
-
-def _spins_during(gpu: Profile, times: Floats, leader: Profile) -> bool:
-    """Say whether most of these times fall in several of the dips of a GPU that dips far more."""
-    if leader.rhythm is None or _dipped_s(leader) <= 2 * _dipped_s(gpu):
-        return False
-    starts, ends = leader.rhythm.dip_times
-    times = times[times <= ends[-1]]
-    dip = np.searchsorted(ends, times)
-    inside = starts[dip] <= times
-    return len(set(dip[inside].tolist())) >= FEWEST_DIPS and inside.mean() >= _COINCIDING
-
-
-def as_start_up(profile: Profile, attempts: Sequence[Span]) -> Profile:
-    """Count an unused GPU's time, which fell in these attempts, as start-up."""
-    if profile.phases is None or not attempts:
-        return profile
-    longest_s = min(max(span.seconds for span in attempts), profile.known_s)
-    phases = Phases(startup=Idle(tuple(attempts), profile.known_s, longest_s))
-    figures = _with_hours(profile.figures, startup=profile.known_s)
-    return replace(profile, figures=figures, phases=phases)
+def as_start_up(unused: Profile) -> Profile:
+    """Count an unused GPU's time as start-up."""
+    spans = unused.spans.relabelled(Label.STARTUP)
+    return replace(unused, figures=_with_hours(unused.figures, spans, unused.known_s), spans=spans)
 
 
 def _with_figures(gpu: GpuSummary, series: Series, activity: Floats | None) -> GpuSummary:
@@ -239,15 +224,29 @@ def _with_figures(gpu: GpuSummary, series: Series, activity: Floats | None) -> G
     estimate = readings * cover if readings is not None and series.timed else None
     joules = total(either(series["energy_j"], estimate))
     last = series.end > series.end[-1] - _LAST_S
+    util_mean_pct = mean(series["util_pct"], cover)
+
+    def if_typical(name: str) -> float | None:
+        """Give a counter's mean, unless it is known only for an untypical part of the run.
+
+        dcgm-exporter fills steady rows only, which could put SM activity above utilisation.
+        """
+        if (values := series[name]) is not None and util_mean_pct is not None:
+            known_pct = mean(series["util_pct"], cover * ~np.isnan(values))
+            margin = max(_TYPICAL_SHARE * util_mean_pct, _TYPICAL_POINTS)
+            if known_pct is not None and abs(known_pct - util_mean_pct) > margin:
+                return None
+        return mean(values, cover)
+
     return replace(
         gpu,
         samples=series.count,
         observed_s=float(cover.sum()) if series.timed else None,
-        util_mean_pct=mean(series["util_pct"], cover),
+        util_mean_pct=util_mean_pct,
         util_max_pct=highest(series["util_pct"]),
-        sm_active_mean_pct=mean(series["sm_active_pct"], cover),
-        sm_occupancy_mean_pct=mean(series["sm_occupancy_pct"], cover),
-        tensor_active_mean_pct=mean(series["tensor_active_pct"], cover),
+        sm_active_mean_pct=if_typical("sm_active_pct"),
+        sm_occupancy_mean_pct=if_typical("sm_occupancy_pct"),
+        tensor_active_mean_pct=if_typical("tensor_active_pct"),
         memory_used_max_mib=highest(memory),
         memory_total_mib=highest(series["memory_total_mib"]) or gpu.memory_total_mib,
         power_mean_w=mean(power, cover),
@@ -257,15 +256,28 @@ def _with_figures(gpu: GpuSummary, series: Series, activity: Floats | None) -> G
         temperature_max_c=highest(series["temperature_c"]),
         last_util_pct=mean(activity, last * cover),
         last_memory_mib=None if memory is None else highest(memory[last]),
-        extra={key: series.aggregate(column) for key, column in EXTRA_GPU_FIGURES.items()},
+        extra={
+            key: if_typical(column.name)
+            if column.name in _FROM_EXPORTER
+            else series.aggregate(column)
+            for key, column in EXTRA_GPU_FIGURES.items()
+        },
         trace=Trace.of(series, activity),
         power_trace=Trace.of(series, power),
     )
 
 
-def _with_hours(gpu: GpuSummary, **seconds: float) -> GpuSummary:
-    """Set the parts of a GPU's time. The rest of the time that it was held is unobserved."""
+def _with_hours(gpu: GpuSummary, spans: Spans, known_s: float) -> GpuSummary:
+    """Divide the time for which a GPU was held among its labels. The rest is unobserved."""
     if gpu.held_s is None:
         return gpu
+    work = spans.labelled(Label.WORK)
+    seconds = {
+        "working": work.busy_s,
+        "startup": spans.labelled(Label.STARTUP).seconds,
+        "idle_tail": spans.labelled(Label.TAIL).seconds,
+        "unused": spans.labelled(Label.UNUSED).seconds,
+    }
+    seconds["stalled"] = max(known_s - sum(seconds.values()), 0.0) if work else 0.0
     seconds["unobserved"] = max(gpu.held_s - sum(seconds.values()), 0.0)
     return replace(gpu, gpu_hours=GpuHours(**{part: s / 3600 for part, s in seconds.items()}))

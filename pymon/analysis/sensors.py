@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from pymon.analysis.model import Span, spans_of
 from pymon.analysis.series import Series
+from pymon.analysis.spans import Span, drawable
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import Flags, Floats, highest, known_min, mean, quantile, running_total, stretches
 
@@ -121,7 +121,7 @@ def find_slowdowns(series: Series, busy: Flags, limits: Thresholds) -> dict[str,
             lost_s=seconds * (1 - slowed / free) if slowed is not None and free else None,
             temperature_c=mean(series["temperature_c"], weights),
             power_w=mean(series["power_w"], weights),
-            spans=spans_of(series.start[starts], series.end[stops - 1]),
+            spans=drawable(series.start[starts], series.end[stops - 1]),
         )
     return found
 
@@ -191,29 +191,28 @@ class Growth:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     held_mib: float | None  # The median while at work
     reserved: bool  # Nearly all was taken before work began, so its use says nothing of the model.
     growth: Growth | None
     tail_mib: float | None  # What it held through most of its idle tail, and still at the end
 
 
-def find_memory(
-    series: Series, work: tuple[slice, ...], at_work: Flags, limits: Thresholds
-) -> Memory | None:
+def find_memory(series: Series, work: list[slice], limits: Thresholds) -> MemoryUse | None:
     """Work out whether a GPU's memory was held, reserved up front, or still growing."""
     used = series["memory_used_mib"]
     peak, capacity = highest(used), highest(series["memory_total_mib"])
     if used is None or peak is None:
         return None
-    reserved, growth, tail_mib = False, None, None
+    reserved, growth, held_mib, tail_mib = False, None, None, None
     if work:
+        held_mib = quantile(np.concatenate([used[rows] for rows in work]), 0.5)
         tail = used[work[-1].stop :]
         tail_mib = known_min([quantile(tail, 0.25), quantile(tail[-3:], 0.0)])
         if capacity and peak >= _RESERVED * capacity:
             reserved = (highest(used[: max(work[0].start, 1)]) or 0.0) >= _RESERVED_EARLY * peak
         growth = _growth(series, used, work[-1], capacity, limits)
-    return Memory(quantile(used, 0.5, at_work), reserved, growth, tail_mib)
+    return MemoryUse(held_mib, reserved, growth, tail_mib)
 
 
 def _growth(

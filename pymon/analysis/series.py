@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from pymon import schema
+from pymon.analysis.spans import Span
 from pymon.arrays import (
     Flags,
     Floats,
@@ -30,18 +30,6 @@ _JITTER = 0.25  # Of an interval. A row that is up to this late leaves no gap.
 _LARGEST = 1e15  # No sensor reads more than this, or less than zero.
 _MOST_IN_TURN = 64
 _TRACE_POINTS = 256  # Finer than a terminal's timeline
-
-
-class Span(NamedTuple):
-    start: float
-    end: float
-
-    @property
-    def seconds(self) -> float:
-        return self.end - self.start
-
-    def holds_middle_of(self, other: "Span") -> bool:
-        return self.start <= (other.start + other.end) / 2 <= self.end
 
 
 class Series:

@@ -1,51 +1,42 @@
 """Finds the time in which a GPU read 100% but only waited, as a rank does in a collective.
 
-`pymon.waiting` has the rule. Some of that time shows in the GPU's own rows: `Hangs`. The rest is
-only a `Suspicion`, until another GPU's rows show whom it waited for.
+`pymon.waiting` has the rule. Some of that time shows in the GPU's own rows. The rest is only
+suspected, until another GPU's rows show whom it waited for.
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from pymon import waiting
-from pymon.analysis.model import Span, spans_of
 from pymon.analysis.series import Series
 from pymon.analysis.training import Steps
 from pymon.arrays import Flags, Floats, highest, quantile
 
 _FEWEST_ROWS = 3  # One or two samples may have missed the work.
-_MOST_TIMES = 300  # Of a suspicion's rows, these many are kept to compare with other GPUs.
 _HIGHEST_LEVEL = 10_000  # No GPU draws as many watts. It bounds the size of a tally.
 # A program's write shows progress for this many of the usual gaps between its writes, either way.
 _WRITE_COVERS_GAPS, _LONGEST_WRITE_GAP_S = 1.5, 120.0
 
 
-@dataclass(frozen=True)
-class Hangs:
-    """Stretches in which a kernel ran all the time, and did next to nothing: it was waiting."""
+class SpinSigns(NamedTuple):
+    """The readings that show that a GPU's kernel only waited."""
 
-    spans: tuple[Span, ...]
-    seconds: float
     power_w: float | None  # None if only the memory's activity shows it
     idle_w: float | None
     working_w: float | None
     limit_w: float | None
     memory_rests: bool
+    never_worked: bool  # The GPU has no working level to compare with.
 
 
-class Suspicion(NamedTuple):
-    """Rows that look like waiting, but are too brief or have no working level to compare with."""
-
+class Spinning(NamedTuple):
     rows: Flags
-    hangs: Hangs
-    times: Floats
-    never_worked: bool
+    signs: SpinSigns
 
 
-class Progress:
+class SignsOfProgress:
     """When the program was seen to go on. Very light work reads like waiting, but has not hung."""
 
     def __init__(self, steps: Steps | None) -> None:
@@ -69,9 +60,12 @@ class Progress:
 
 
 def find_spinning(
-    series: Series, shortest_s: float, progress: Progress
-) -> tuple[Hangs | None, Flags, Suspicion | None]:
-    """Find the hangs, and mark their rows."""
+    series: Series, shortest_s: float, progress: SignsOfProgress
+) -> tuple[Spinning | None, Spinning | None]:
+    """Find the rows that surely spin; and the same with those that are only suspected, if any are.
+
+    Rows are only suspected if they are too few in a row, or if the GPU never worked.
+    """
 
     def rows(name: str) -> Floats | float:
         return math.nan if (values := series[name]) is None else values
@@ -80,26 +74,25 @@ def find_spinning(
     # Beside an idle rank, low power from the start says more than the coarsest counter does.
     pinned = waiting.may_spin(lambda name: math.nan if name == "memory_util_pct" else rows(name))
     if series.count < _FEWEST_ROWS + 2 or not np.any(pinned):
-        return None, nothing, None
+        return None, None
     idle = nothing | (rows("util_pct") <= waiting.NOISE_PCT)
     levels = _levels(series, idle)
     never_worked = _never_worked(levels, bool(idle.any()), quantile(series["power_w"], 0, pinned))
     suspected = waiting.may_spin(rows) & waiting.spins(rows, levels)
     if not never_worked and not suspected.any():
-        return None, nothing, None
+        return None, None
     rests = nothing | waiting.memory_rests(rows)
 
-    def describe(marked: Flags) -> Hangs:
-        starts, stops = series.unbroken(marked)
-        return Hangs(
-            spans=spans_of(series.start[starts], series.end[stops - 1]),
-            seconds=float(series.cover[marked].sum()),
+    def with_signs(marked: Flags) -> Spinning:
+        signs = SpinSigns(
             power_w=quantile(series["power_w"], 0.5, marked),
             idle_w=levels.idle_w,
             working_w=None if never_worked else levels.working_w,
             limit_w=levels.limit_w,
             memory_rests=bool(rests[marked].mean() > 1 / 2),
+            never_worked=never_worked,
         )
+        return Spinning(marked, signs)
 
     halted = ~progress.is_seen_at(series.end - series.cover / 2, shortest_s)
     hung = _long_and_flat(series, suspected & halted, shortest_s)
@@ -107,13 +100,11 @@ def find_spinning(
         has_power_only = levels.working_w and (levels.limit_w or levels.memory_peak_pct is None)
         possible = pinned & halted & (rests | bool(has_power_only))
         suspected = _long_and_flat(series, possible, shortest_s) | hung
-    suspicion = None
-    if (suspected & ~hung).sum() >= _FEWEST_ROWS:
-        first = np.flatnonzero(suspected)[:_MOST_TIMES]
-        # A log's reading is of the row's end, and pymon's of the whole row.
-        times = series.end[first] - series.cover[first] / 4
-        suspicion = Suspicion(suspected, describe(suspected), times, never_worked)
-    return describe(hung) if hung.any() else None, hung, suspicion
+    suspects_more = (suspected & ~hung).sum() >= _FEWEST_ROWS
+    return (
+        with_signs(hung) if hung.any() else None,
+        with_signs(suspected) if suspects_more else None,
+    )
 
 
 def _levels(series: Series, idle: Flags) -> waiting.Levels:

@@ -8,8 +8,9 @@ from pymon.analysis.allocation import job_span, last_attempt, late_start_s, past
 from pymon.analysis.findings import CHECKS, diagnose, diagnose_tasks
 from pymon.analysis.findings.case import Case
 from pymon.analysis.host import concurrent_usage, host_usage, sequential_usage
-from pymon.analysis.model import DataQuality, GpuHours, GpuSummary, HostUsage, Summary, hull, merged
+from pymon.analysis.model import DataQuality, GpuHours, GpuSummary, HostUsage, Summary
 from pymon.analysis.rules import Rules
+from pymon.analysis.spans import hull, merged
 from pymon.analysis.stacks import read_marks
 from pymon.analysis.survey import Survey, data_quality, unobserved_gpus
 from pymon.analysis.training import TrainingLog, training_of

@@ -20,10 +20,17 @@ from pymon.analysis.allocation import (
     tell_apart,
 )
 from pymon.analysis.host import HOST_COLUMNS, NodeHistory, node_history
-from pymon.analysis.model import DataQuality, Event, Gap, GpuSummary, Span, hull, merged
-from pymon.analysis.profile import GPU_COLUMNS, Profile, as_start_up, profile_gpu, settle_suspicions
+from pymon.analysis.model import DataQuality, Event, Gap, GpuSummary
+from pymon.analysis.profile import (
+    GPU_COLUMNS,
+    Profile,
+    as_start_up,
+    confirm_collective_waits,
+    profile_gpu,
+)
 from pymon.analysis.series import Series, gpu_series, whole_series
-from pymon.analysis.spinning import Progress
+from pymon.analysis.spans import Span, hull, merged
+from pymon.analysis.spinning import SignsOfProgress
 from pymon.analysis.stacks import NodeSamples, SamplesByNode
 from pymon.analysis.thresholds import Thresholds
 from pymon.analysis.training import Steps
@@ -36,7 +43,7 @@ class Survey:
     """The profiles of a run's GPUs and hosts, its attempts, and the gaps in its data."""
 
     def __init__(self, run: Run, limits: Thresholds, steps: Steps | None) -> None:
-        self._limits, self._progress = limits, Progress(steps)
+        self._limits, self._progress = limits, SignsOfProgress(steps)
         self.run = run
         self.job_id = run.job.id if run.job else None
         self.profiles: list[Profile] = []
@@ -70,7 +77,7 @@ class Survey:
         self.hosts.sort(key=lambda host: natural(host.whole.node))
         self.attempts = list_attempts(run, self.held, self._observed_s)
         self.profiles.sort(key=lambda profile: _gpu_order(profile.figures))
-        self.profiles = settle_suspicions(self.profiles)
+        self.profiles = confirm_collective_waits(self.profiles)
         if len(self.attempts) > 1:
             self._relate_attempts()
         self.gpus = [profile.figures for profile in self.profiles]
@@ -88,7 +95,7 @@ class Survey:
         worked = {
             attempt
             for profile in self.profiles
-            if profile.phases and not profile.phases.unused
+            if profile.is_used
             for attempt in profile.figures.attempts
         }
         named = tell_apart([profile.figures for profile in self.profiles])
@@ -96,8 +103,7 @@ class Survey:
             profile = replace(self.profiles[place], figures=gpu)
             # An attempt in which no GPU worked never got past its start-up.
             if worked and worked.isdisjoint(gpu.attempts):
-                spans = [a.span for a in self.attempts if a.attempt in gpu.attempts]
-                profile = as_start_up(profile, spans)
+                profile = as_start_up(profile)
             self.profiles[place] = profile
 
     def _allocation(self, node: str | None) -> NodeAllocation:

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pymon.analysis.model import Span, Summary
+from pymon.analysis.model import Summary
+from pymon.analysis.spans import Span
 from pymon.analysis.training import Curve, mean_power_w
 from pymon.arrays import floats, repeated
 from pymon.run import Run

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon.analysis.model import Divergence, GpuSummary, Metric, Redone, Span, Training
+from pymon.analysis.model import Divergence, GpuSummary, Metric, Redone, Training
+from pymon.analysis.spans import Span
 from pymon.analysis.writers import FEWEST_NANS, LOSS, telling_writers
 from pymon.arrays import Flags, Floats, Indices
 from pymon.run import Run

@@ -11,16 +11,8 @@ from pymon.analysis.findings import CHECKS
 from pymon.analysis.findings.case import typical_pct
 from pymon.analysis.findings.hardware import is_harmless
 from pymon.analysis.findings.where import few
-from pymon.analysis.model import (
-    Attempt,
-    Event,
-    Finding,
-    GpuSummary,
-    HostUsage,
-    Summary,
-    Training,
-    merged,
-)
+from pymon.analysis.model import Attempt, Event, Finding, GpuSummary, HostUsage, Summary, Training
+from pymon.analysis.spans import merged
 from pymon.analysis.training import losses_first
 from pymon.arrays import known_max, known_mean
 from pymon.frames import ACTIVITIES

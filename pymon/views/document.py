@@ -11,10 +11,10 @@ from pymon.analysis.model import (
     GpuHours,
     GpuSummary,
     Place,
-    Span,
     Summary,
     Training,
 )
+from pymon.analysis.spans import Span
 from pymon.analysis.words import gpu_label
 
 FORMAT_VERSION = 1

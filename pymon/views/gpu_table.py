@@ -7,7 +7,8 @@ import numpy as np
 
 from pymon.analysis import words
 from pymon.analysis.findings import CHECKS
-from pymon.analysis.model import GpuSummary, Span, Summary
+from pymon.analysis.model import GpuSummary, Summary
+from pymon.analysis.spans import Span
 from pymon.arrays import known_max, known_mean, running_total
 from pymon.waiting import NOISE_PCT
 

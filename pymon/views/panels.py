@@ -9,10 +9,11 @@ import numpy as np
 
 from pymon import schema
 from pymon.analysis import words
-from pymon.analysis.model import NodeUsage, Span, Summary
+from pymon.analysis.model import NodeUsage, Summary
 from pymon.analysis.resampling import labelled_series, means_between
 from pymon.analysis.sensors import flagged_causes
 from pymon.analysis.series import Series
+from pymon.analysis.spans import Span
 from pymon.analysis.training import Curve, losses_first, read_logged
 from pymon.analysis.words import duration, natural
 from pymon.arrays import Floats, highest, numbers

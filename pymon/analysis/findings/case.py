@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pymon.analysis import words
 from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.host import NodeHistory
-from pymon.analysis.model import Attempt, Finding, Option, Span, Summary, united
-from pymon.analysis.phases import Stage
+from pymon.analysis.model import Attempt, Finding, Option, Summary
 from pymon.analysis.profile import Profile
+from pymon.analysis.spans import Label, Span, united
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import Floats, known_median
 
@@ -20,6 +20,7 @@ _CLOSE_PCT = 10.0  # Percentages that spread further than this are given as a ra
 _FEWEST_READINGS = 8
 _END_INTERVALS = 3
 FAILURES = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL")
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Case:
     launchers: Collection[str | None] = ()  # What started the samplers
     late_start_s: float | None = None  # How long the job had run unrecorded, if that was long
     may_need: set[str] = field(default_factory=set)  # `Check.may_need` of the findings so far
+    _worked_out: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, work_out: Callable[["Case"], _Value]) -> _Value:
+        """Call a function whose result several rules need, unless it has been called already."""
+        if work_out not in self._worked_out:
+            self._worked_out[work_out] = work_out(self)
+        value: _Value = self._worked_out[work_out]
+        return value
 
     @cached_property
     def known_s(self) -> float:
@@ -68,7 +77,7 @@ class Case:
     @cached_property
     def used(self) -> list[Profile]:
         """List the GPUs that did some work."""
-        return [gpu for gpu in self.gpus if gpu.phases and not gpu.phases.unused]
+        return [gpu for gpu in self.gpus if gpu.is_used]
 
     @property
     def interval_s(self) -> float:
@@ -116,9 +125,9 @@ class Case:
         return name if count == len(gpus) else f"{name} of each attempt"
 
     def where(
-        self, gpus: Iterable[Profile], stages: Collection[Stage], spans: Iterable[Span] = ()
+        self, gpus: Iterable[Profile], labels: Collection[Label], spans: Iterable[Span] = ()
     ) -> Whereabouts:
-        return Whereabouts(self.gpus, gpus, stages, united(spans))
+        return Whereabouts(self.gpus, gpus, labels, united(spans))
 
     def worst_of(self, figures: dict[Profile, float]) -> tuple[list[Profile], str]:
         """Return the GPUs that the highest figure describes, and a sentence about the others."""

@@ -14,13 +14,13 @@ from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, most_at_once
 from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.model import NodeUsage, Option
-from pymon.analysis.phases import Dips
+from pymon.analysis.spans import Spans
 from pymon.analysis.stacks import ThreadState
 
 _FEWEST_STATES = 3
 _MOSTLY, _OFTEN = 0.7, 0.4  # Shares of the samples
 _CPU_WAIT_PCT = 25.0  # A thread that waits for a CPU this much has too few.
-_CPUS_PER_GPU = 4  # The fewest loader workers that sites' guides advise
+CPUS_PER_GPU = 4  # The fewest loader workers that sites' guides advise
 # A mark belongs to a dip if it comes within this time before it, or about one interval after.
 _MARK_BEFORE_S, _MARK_INTERVALS = 5.0, 1.5
 _MARKED_DIPS = 0.6  # The share of dips that must have one
@@ -140,10 +140,10 @@ def _no_workers(case: Case, where: Whereabouts) -> Advice:
     text = f"0 workers on {words.count(cpus, 'CPU')}" if cpus else "0 workers"
     text += ": the training process loads its own data. "
     if cpus and (spare := cpus // ranks - 1) > 0:
-        text += f"Give the DataLoader num_workers={min(spare, 2 * _CPUS_PER_GPU)}."
+        text += f"Give the DataLoader num_workers={min(spare, 2 * CPUS_PER_GPU)}."
         return Advice(text + ram_for_workers(node), is_about_data=True)
     options = _more_cpus(case, node, ranks)
-    text += f"Give the DataLoader num_workers={_CPUS_PER_GPU - 1} or more, with a CPU for each."
+    text += f"Give the DataLoader num_workers={CPUS_PER_GPU - 1} or more, with a CPU for each."
     return Advice(text, options=options, is_about_data=True)
 
 
@@ -257,7 +257,7 @@ def _more_cpus(case: Case, node: NodeUsage | None, ranks: int) -> list[Option]:
     job, cpus = case.summary.job, node and node.cpus_requested
     if not job or not cpus or not case.in_slurm:
         return []
-    option = sbatch.cpu_option(job, cpus, max(2 * cpus, _CPUS_PER_GPU * ranks))
+    option = sbatch.cpu_option(job, cpus, max(2 * cpus, CPUS_PER_GPU * ranks))
     return [option] if option else []
 
 
@@ -278,9 +278,9 @@ def still_running(threads: Sequence[ThreadState]) -> str:
     return f" Still running was {last.name} ({f'{node}, ' if node else ''}pid {pid})."
 
 
-def mark_before(case: Case, dips: Dips) -> str | None:
+def mark_before(case: Case, dips: Spans) -> str | None:
     """Find the label of the mark that most of these dips follow."""
-    starts = dips.starts
+    starts = dips.rows["start"]
     slack_s = _MARK_INTERVALS * case.interval_s
     best: tuple[float, str] | None = None
     for label, times in case.marks.items():
@@ -288,7 +288,7 @@ def mark_before(case: Case, dips: Dips) -> str | None:
         marked = (after > 0) & (starts - times[after - 1] <= _MARK_BEFORE_S + slack_s)
         occasions = 1 + int((np.diff(times) > _MARK_BEFORE_S).sum())  # Each rank may make it.
         spread = (np.diff(times) <= _MARK_BEFORE_S) @ np.diff(times) > _MARK_BEFORE_S * occasions
-        if spread or occasions > _MOST_MARKS_PER_DIP * dips.count or marked.mean() < _MARKED_DIPS:
+        if spread or occasions > _MOST_MARKS_PER_DIP * len(dips) or marked.mean() < _MARKED_DIPS:
             continue
         distance_s = float(np.abs(starts - times[after - 1])[marked].mean())
         best = min(best or (distance_s, label), (distance_s, label))

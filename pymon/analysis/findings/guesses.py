@@ -12,10 +12,12 @@ from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, most_at_once
 from pymon.analysis.findings.causes import Advice
 from pymon.analysis.findings.losses import Loss
+from pymon.analysis.labelling import NEAR_ZERO_PCT
 from pymon.analysis.profile import Profile
+from pymon.analysis.spans import Label
 from pymon.arrays import known_median
 
-_NEAR_ZERO_PCT, _NEARLY_IDLE_PCT = 10.0, 3.0
+_NEARLY_IDLE_PCT = 3.0
 # Near-zeros are frequent if there are this many, in this share of the time.
 _FEWEST_ZEROS, _ZERO_SHARE = 4, 0.1
 _BURST_PCT = 50.0  # A lower level between near-zeros is no burst, but the noise of light work.
@@ -23,10 +25,9 @@ _MUCH_MEMORY_MIB = 12 * 1024  # Stands in for `memory_held_pct` where the capaci
 _HEAVY_PCIE_MIB_S = 2000.0  # More than loaders send. Weights or optimiser state are being moved.
 _TINY_LOAD_PCT = 30.0  # Below this, the work would fit on a fraction of the GPU.
 _BUSY_PROCESS_CORES = 0.6  # With this much CPU per GPU, a process is busy.
-_CPUS_PER_GPU = 4  # The fewest loader workers that sites' guides advise
 
 _LOADER_CHECK = "To check, repeat one batch: if that is much faster, the loader is the limit."
-_NOT_A_LOADER = "If it serves requests, or runs CPU code between steps, it is not."
+_NOT_A_LOADER = "A program that serves requests, or runs CPU code between steps, looks the same."
 STALL_CAUSES = (
     "The readings do not show why. See what the program prints at those times. If it checkpoints "
     "or validates, do so less often, or asynchronously. If an epoch begins, keep the loader's "
@@ -39,20 +40,20 @@ PAUSE_CAUSES = (
 )
 
 
-def loader_may_lead(case: Case, gpu: Profile, loss: Loss, is_bursty: bool) -> bool:
+def loader_may_lead(case: Case, gpu: Profile, loss: Loss) -> bool:
     """Say whether the readings make a slow loader the likeliest cause."""
     if pcie_mib_s(gpu) >= _HEAVY_PCIE_MIB_S:
         return False
-    dips, rhythm = loss.dips, loss.rhythm
-    near_zero = dips.near_zero_s >= _ZERO_SHARE * rhythm.seconds and dips.count >= _FEWEST_ZEROS
-    if is_bursty and (rhythm.burst_pct or (near_zero and rhythm.level_pct >= _BURST_PCT)):
+    dips = loss.dips
+    near_zero = dips.near_zero_s >= _ZERO_SHARE * gpu.work_s and len(dips) >= _FEWEST_ZEROS
+    if loss.is_bursty and (gpu.burst_pct or (near_zero and gpu.level_pct >= _BURST_PCT)):
         return True
     reserved = gpu.memory is not None and gpu.memory.reserved
-    if loss.mean_pct <= _NEAR_ZERO_PCT and _holds_much(case, gpu) and not reserved:
+    if loss.mean_pct <= NEAR_ZERO_PCT and _holds_much(case, gpu) and not reserved:
         return True
     host = _Host(case, [gpu])
     # A program keeps one CPU busy for each GPU, whatever its limit is.
-    return host.all_cpus_busy and (is_bursty or (host.cpus or 0) > host.ranks)
+    return host.all_cpus_busy and (loss.is_bursty or (host.cpus or 0) > host.ranks)
 
 
 def for_loader(case: Case, gpus: Sequence[Profile]) -> Advice:
@@ -65,7 +66,7 @@ def for_loader(case: Case, gpus: Sequence[Profile]) -> Advice:
         )
     options = []
     if host.all_cpus_busy and host.cpus:
-        wanted = max(2 * host.cpus, _CPUS_PER_GPU * host.ranks)
+        wanted = max(2 * host.cpus, causes.CPUS_PER_GPU * host.ranks)
         option = sbatch.cpu_option(job, host.cpus, wanted) if job and case.in_slurm else None
         advice = "Most likely the CPUs cannot keep up. "
         if option or not case.in_slurm:
@@ -85,7 +86,8 @@ def for_loader(case: Case, gpus: Sequence[Profile]) -> Advice:
     elif host.reading_mib_s >= case.limits.reading_mib_s:
         advice = (
             "It reads while its CPUs idle, so it may wait for the file system. Copy the data to "
-            "node-local storage ($TMPDIR) at the job's start: if that is no faster, it is not."
+            "node-local storage ($TMPDIR) at the job's start. If that is no faster, storage is not "
+            "the cause."
         )
     else:
         advice = (
@@ -146,12 +148,12 @@ class _Host:
 
     def __init__(self, case: Case, gpus: Sequence[Profile]) -> None:
         [(node, _)] = Counter(gpu.figures.node for gpu in gpus).most_common(1)
-        work = next((gpu.work for gpu in gpus if gpu.figures.node == node and gpu.work), None)
+        work = next(gpu for gpu in gpus if gpu.figures.node == node).labelled(Label.WORK).extent
         host = case.hosts.get(node)
         self.usage = host.whole if host else None
         self.cpus = host.whole.cpus_requested if host else None
-        self.cores = host.cores.mean(*work) if host and host.cores and work else None
-        self.reading_mib_s = (host.reads.mean(*work) if host and host.reads and work else 0) or 0.0
+        self.cores = host.cores.mean(*work) if host and host.cores else None
+        self.reading_mib_s = (host.reads.mean(*work) if host and host.reads else 0) or 0.0
         self.ranks = most_at_once(gpu for gpu in case.used if gpu.figures.node == node)
         least = (self.cpus or float("inf")) * case.limits.cpus_busy_pct / 100
         self.all_cpus_busy = (self.cores or 0.0) >= least

@@ -54,7 +54,7 @@ def thermal_throttling(case: Case) -> Result | None:
 def _cost_of_slowdown(case: Case, slowed: dict[Profile, Slowdown]) -> tuple[float | None, str]:
     """Price slowed GPUs. If one stands apart, its peers go at its pace; then say so too."""
     own_s = known_sum(slowdown.lost_s for slowdown in slowed.values())
-    all_s = known_max(lost_s for gpu, _, lost_s in find_outliers(case) if gpu in slowed)
+    all_s = known_max(lost_s for gpu, _, lost_s in case.once(find_outliers) if gpu in slowed)
     if all_s is None or all_s <= (own_s or 0.0):
         return own_s, ""
     return all_s, " Its peers ran faster, so the price is for ranks that all go at its pace."

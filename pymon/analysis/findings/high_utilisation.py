@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from statistics import median_high
+
+import numpy as np
 
 from pymon.analysis import words
 from pymon.analysis.findings import causes
 from pymon.analysis.findings.case import Case, Result, any_of, check, columns, long_run, typical_pct
-from pymon.analysis.model import Span
-from pymon.analysis.phases import Stage
 from pymon.analysis.profile import Busy, Profile, holds_as_much
 from pymon.analysis.sensors import BRAKE, HEAT, STUCK
-from pymon.analysis.spinning import Hangs
+from pymon.analysis.spans import IDLE_DIPS, Label, Shape, Span, Spans
+from pymon.analysis.spinning import SpinSigns
 from pymon.arrays import known_median
 
 # A GPU is compared with its peers only if it worked at this level, for this share of its time.
@@ -30,7 +30,9 @@ _MOST_SPANS_TRIED = 64  # Bounds the search for a shared wait, which is quadrati
 @check("slow_gpu", "{gpus} stand{s} apart from the others", needs=[long_run])
 def slow_gpu(case: Case) -> Result | None:
     # A GPU whose slowness has a known cause is reported under that cause.
-    outliers = [outlier for outlier in find_outliers(case) if not _is_throttled(case, outlier[0])]
+    outliers = [
+        outlier for outlier in case.once(find_outliers) if not _is_throttled(case, outlier[0])
+    ]
     if not outliers:
         return None
     worst, seen, lost_s = max(outliers, key=lambda outlier: outlier[2] or 0.0)
@@ -165,27 +167,20 @@ def low_sm_activity(case: Case) -> Result | None:
 def possible_hang(case: Case) -> Result | None:
     # Spinning through another rank's stalls is part of those, unless it lasts to the end.
     hung = {
-        gpu: hangs if gpu.waits_for is None else _last_only(hangs)
+        gpu: spins if gpu.waits_for is None else spins[-1:]
         for gpu in case.gpus
-        if (hangs := gpu.hangs)
-        if gpu.waits_for is None or _ends_in_a_hang(case, gpu, hangs)
+        if (spins := gpu.labelled(Label.SPINNING))
+        if gpu.waits_for is None
+        or _outlasts_stalls(case, spins[-1:].extent, case.gpus[gpu.waits_for])
     }
     if not hung:
         return None
-    spans = [span for hangs in hung.values() for span in hangs.spans]
+    spans = [span for spins in hung.values() for span in spins.times]
     final = [span for span in spans if case.is_final(span)]
-
-    def waiting_in(span: Span) -> list[Profile]:
-        return [gpu for gpu in hung if any(own.holds_middle_of(span) for own in hung[gpu].spans)]
-
-    # Ranks reach a collective one by one. The shortest wait is the one that all of them share.
-    longest = max(final or spans, key=lambda span: span.seconds)
-    within = sorted(filter(longest.holds_middle_of, spans), key=lambda span: -span.seconds)
-    main = max(within[:_MOST_SPANS_TRIED], key=lambda span: (len(waiting_in(span)), -span.seconds))
-    waiting = waiting_in(main)
+    main, waiting = _shared_wait(hung, spans, max(final or spans, key=lambda span: span.seconds))
     when = "for the last" if main in final else f"from {case.moment(main.start)}, for"
     evidence = f"{when} {words.duration(main.seconds)}, {case.name(waiting)} showed 100% "
-    evidence += f"{_signs_of_waiting(hung[waiting[0]])}."
+    evidence += f"{_signs_of_waiting(waiting[0].spin_signs)}."
     ranks = [*case.used, *(gpu for gpu in case.gpus if holds_as_much(gpu, waiting[0]))]
     others = {
         gpu: util
@@ -204,14 +199,14 @@ def possible_hang(case: Case) -> Result | None:
     else:
         advice += "See where each rank is (py-spy dump), "
     # The idle ranks lose the shared wait too, less any part that their own hangs already count.
-    lost_s = sum(hangs.seconds for hangs in hung.values()) + len(idle) * main.seconds
+    lost_s = sum(spins.seconds for spins in hung.values()) + len(idle) * main.seconds
     lost_s -= sum(
         max(min(span.end, main.end) - max(span.start, main.start), 0.0)
         for gpu in idle
-        for span in (hung[gpu].spans if gpu in hung else ())
+        for span in (hung[gpu].times if gpu in hung else ())
     )
     advice += "and give collectives a timeout."
-    where = case.where(hung, [Stage.HUNG], spans)
+    where = case.where(hung, [Label.SPINNING], spans)
     if (awaited := where.awaited()) and main in final:
         advice = causes.advise_on_stuck_rank(where.name(awaited))
     elif found := causes.advise(case, where):
@@ -229,28 +224,38 @@ def possible_hang(case: Case) -> Result | None:
     )
 
 
-def _last_only(hangs: Hangs) -> Hangs:
-    return replace(hangs, spans=hangs.spans[-1:], seconds=hangs.spans[-1].seconds)
+def _shared_wait(
+    hung: dict[Profile, Spans], spans: list[Span], longest: Span
+) -> tuple[Span, list[Profile]]:
+    """Find the wait within the longest that most GPUs share, and those GPUs.
+
+    Ranks reach a collective one by one, so the shortest wait is the one that all of them share.
+    """
+    within = [span for span in spans if longest.start <= span.middle <= longest.end]
+    tried = sorted(within, key=lambda span: -span.seconds)[:_MOST_SPANS_TRIED]
+    middles = np.array([span.middle for span in tried])
+    waits = np.array([spins.holding(middles) >= 0 for spins in hung.values()])
+    best = max(range(len(tried)), key=lambda n: (waits[:, n].sum(), -tried[n].seconds))
+    return tried[best], [gpu for gpu, does in zip(hung, waits[:, best], strict=True) if does]
 
 
-def _ends_in_a_hang(case: Case, gpu: Profile, hangs: Hangs) -> bool:
-    """Say whether a GPU's last wait for another outlasts that one's usual stalls."""
-    rhythm = case.gpus[gpu.waits_for].rhythm if gpu.waits_for is not None else None
-    usual_s = max(rhythm.periodic.length_s, rhythm.brief.length_s) if rhythm else 0.0
-    last = hangs.spans[-1]
-    return case.is_final(last) and last.seconds >= max(case.limits.hang_s, 2 * usual_s)
+def _outlasts_stalls(case: Case, wait: Span, leader: Profile) -> bool:
+    """Say whether a wait lasted to the end, and for longer than the leader's usual dips."""
+    dips = leader.labelled(*IDLE_DIPS)
+    usual_s = max(dips.of_shape(shape).typical_s for shape in (Shape.PERIODIC, Shape.BRIEF))
+    return case.is_final(wait) and wait.seconds >= max(case.limits.hang_s, 2 * usual_s)
 
 
-def _signs_of_waiting(hangs: Hangs) -> str:
-    if hangs.power_w is None:
+def _signs_of_waiting(signs: SpinSigns | None) -> str:
+    if signs is None or signs.power_w is None:
         return "with no memory activity"
-    against = [f"{hangs.idle_w:.0f} W idle"] if hangs.idle_w else []
-    if hangs.working_w:
-        against.append(f"{hangs.working_w:.0f} W at work")
-    elif hangs.limit_w:
-        against.append(f"a limit of {hangs.limit_w:.0f} W")
-    text = f"at a flat {hangs.power_w:.0f} W" + (f" ({', '.join(against)})" if against else "")
-    return text + (", with no memory activity" if hangs.memory_rests else "")
+    against = [f"{signs.idle_w:.0f} W idle"] if signs.idle_w else []
+    if signs.working_w:
+        against.append(f"{signs.working_w:.0f} W at work")
+    elif signs.limit_w:
+        against.append(f"a limit of {signs.limit_w:.0f} W")
+    text = f"at a flat {signs.power_w:.0f} W" + (f" ({', '.join(against)})" if against else "")
+    return text + (", with no memory activity" if signs.memory_rests else "")
 
 
 def _below(value: float | None, limit: float) -> bool:

@@ -6,8 +6,8 @@ from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, Result, check, long_run, most_at_once, utilisation
 from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.model import Option
-from pymon.analysis.phases import Idle, Stage
 from pymon.analysis.profile import Profile, holds_as_much
+from pymon.analysis.spans import Label, Spans
 from pymon.frames import ACTIVITIES
 from pymon.waiting import NOISE_PCT
 
@@ -65,12 +65,12 @@ def ended_by_guard(case: Case) -> Result | None:
     resize_rank=2,
 )
 def gpu_unused(case: Case) -> Result | None:
-    hung = [gpu for gpu in case.gpus if gpu.hangs and not case.is_short]
+    hung = [gpu for gpu in case.gpus if gpu.labelled(Label.SPINNING) and not case.is_short]
     idle = [
         gpu
         for gpu in case.gpus
         # A rank that the others wait for is reported under possible_hang.
-        if gpu.phases and gpu.phases.unused and not any(holds_as_much(gpu, each) for each in hung)
+        if gpu.is_unused and not any(holds_as_much(gpu, each) for each in hung)
     ]
     longest_s = max((gpu.known_s for gpu in idle), default=0.0)
     if longest_s < _SHORTEST_UNUSED_S:
@@ -127,7 +127,7 @@ def gpu_unused(case: Case) -> Result | None:
         # A job that used no GPU at all is broken, however small a part of an array it is.
         problem=(None if case.used else True) if conclusive else False,
         options=_fewer_gpus(case, idle),
-        where=case.where(idle, [Stage.UNUSED]),
+        where=case.where(idle, [Label.UNUSED]),
     )
 
 
@@ -154,26 +154,22 @@ def _fewer_gpus(case: Case, idle: list[Profile]) -> list[Option]:
 
 @check("slow_start", "{gpus} waited {detail} for the work to start", needs=[long_run])
 def slow_start(case: Case) -> Result | None:
-    late = {
-        gpu: gpu.phases.startup
-        for gpu in case.used
-        if gpu.phases and _is_long(case, gpu, gpu.phases.startup)
-    }
+    late = _long_idle_spans(case, Label.STARTUP)
     lost_s = sum(startup.seconds for startup in late.values())
     if not late or lost_s < case.known_s * case.limits.note_pct / 100:
         return None
-    longest_s = max(startup.longest_s for startup in late.values())
-    worst, others = case.worst_of({gpu: startup.longest_s for gpu, startup in late.items()})
+    longest_s = max(startup.longest.seconds for startup in late.values())
+    worst, others = case.worst_of({gpu: startup.longest.seconds for gpu, startup in late.items()})
     when = words.duration(longest_s)
     if len(case.summary.attempts) > 1:
         when += " of an attempt"
-    elif any(len(startup.spans) > 1 for startup in late.values()):
+    elif any(len(startup) > 1 for startup in late.values()):
         when += " of a run"
     elif _has_gaps(late[worst[0]]):
         when += " that was observed"
     is_large = lost_s >= _LARGE_SHARE * case.known_s
-    spans = [span for startup in late.values() for span in startup.spans]
-    where = case.where(late, [Stage.STARTUP], spans)
+    spans = [span for startup in late.values() for span in startup.times]
+    where = case.where(late, [Label.STARTUP], spans)
     advice = causes.advise(case, where) or causes.advise_on_largest(where)
     if case.summary.job is None and longest_s > _LONGEST_START_UP_S:
         advice = causes.Advice(
@@ -198,22 +194,27 @@ def slow_start(case: Case) -> Result | None:
     )
 
 
-def _is_long(case: Case, gpu: Profile, idle: Idle) -> bool:
-    """Say whether a start-up or tail is long by itself, or for so short a run."""
-    large = idle.seconds >= _LARGE_SHARE * gpu.known_s and idle.longest_s > _USUAL_START_S
-    large &= len(case.summary.attempts) < 2  # A requeue may have cut an attempt short.
-    return large or idle.longest_s >= case.limits.idle_s
+def _long_idle_spans(case: Case, label: Label) -> dict[Profile, Spans]:
+    """Find the start-ups or tails that are long by themselves, or for so short a run."""
+    found = {}
+    for gpu in case.used:
+        idle = gpu.labelled(label)
+        large = idle.seconds >= _LARGE_SHARE * gpu.known_s and idle.longest.seconds > _USUAL_START_S
+        large &= len(case.summary.attempts) < 2  # A requeue may have cut an attempt short.
+        if large or idle.longest.seconds >= case.limits.idle_s:
+            found[gpu] = idle
+    return found
 
 
-def _did_little(idle: Idle, helper: str = "") -> str:
+def _did_little(idle: Spans, helper: str = "") -> str:
     """Say how little, in the past tense, or after `helper`: "has" or "have"."""
-    if idle.util_pct > NOISE_PCT:
-        return f"{helper} averaged only {words.percent(idle.util_pct)}".lstrip()
+    if idle.mean_pct > NOISE_PCT:
+        return f"{helper} averaged only {words.percent(idle.mean_pct)}".lstrip()
     return f"{helper} done next to nothing" if helper else "did next to nothing"
 
 
-def _has_gaps(idle: Idle) -> bool:
-    return sum(span.seconds for span in idle.spans) > idle.seconds + 1
+def _has_gaps(idle: Spans) -> bool:
+    return sum(span.seconds for span in idle.times) > idle.seconds + 1
 
 
 def _split_start_up(where: Whereabouts) -> str:
@@ -227,20 +228,19 @@ def _split_start_up(where: Whereabouts) -> str:
 
 @check("idle_tail", "{gpus} sat idle for {detail} after the work stopped", needs=[long_run])
 def idle_tail(case: Case) -> Result | None:
-    hangs = [span for gpu in case.gpus if gpu.hangs for span in gpu.hangs.spans]
+    spun_until = [spins.extent.end for gpu in case.gpus if (spins := gpu.labelled(Label.SPINNING))]
     early = {
         gpu: tail
-        for gpu in case.used
-        if gpu.phases and _is_long(case, gpu, tail := gpu.phases.tail)
+        for gpu, tail in _long_idle_spans(case, Label.TAIL).items()
         # An idle rank that the others wait for is reported under possible_hang.
-        if not any(span.end > tail.spans[-1].end - case.limits.hang_s for span in hangs)
+        if not spun_until or max(spun_until) <= tail.extent.end - case.limits.hang_s
     }
     lost_s = sum(tail.seconds for tail in early.values())
     if not early or lost_s < case.known_s * case.limits.note_pct / 100:
         return None
-    longest_s = max(tail.longest_s for tail in early.values())
-    worst, others = case.worst_of({gpu: tail.longest_s for gpu, tail in early.items()})
-    spans = [span for tail in early.values() for span in tail.spans]
+    longest_s = max(tail.longest.seconds for tail in early.values())
+    worst, others = case.worst_of({gpu: tail.longest.seconds for gpu, tail in early.items()})
+    spans = [span for tail in early.values() for span in tail.times]
     attempt = case.attempt_at(max(spans, key=lambda span: span.seconds).start)
     requeued = attempt is not None and attempt.requeued
     ongoing = not case.summary.ended and not requeued
@@ -248,7 +248,7 @@ def idle_tail(case: Case) -> Result | None:
     helper = "" if not ongoing else "has" if most_at_once(worst) == 1 else "have"
     evidence = f"{case.name(worst)} {_did_little(tail, helper)} for the last "
     evidence += words.duration(longest_s)
-    if case.summary.job is None and len(tail.spans) > 1:
+    if case.summary.job is None and len(tail) > 1:
         evidence += " of a run"
     elif _has_gaps(tail):
         evidence += " that was observed"
@@ -257,7 +257,7 @@ def idle_tail(case: Case) -> Result | None:
         evidence += f" of attempt {attempt.attempt + 1}"
     elif held >= _STILL_HELD_MIB:
         evidence += f", with {words.size(held)} of memory still held"
-    where = case.where(early, [Stage.TAIL], spans)
+    where = case.where(early, [Label.TAIL], spans)
     if awaited := where.awaited():
         advice = causes.advise_on_stuck_rank(where.name(awaited))
     elif where.activity in ("exiting", "waiting_for_ranks") and (

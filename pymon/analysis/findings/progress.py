@@ -4,7 +4,7 @@ import numpy as np
 
 from pymon.analysis import words
 from pymon.analysis.findings.case import Case, Result, check
-from pymon.analysis.model import Span
+from pymon.analysis.spans import Span
 
 
 def _global_steps(case: Case) -> bool:

@@ -9,9 +9,9 @@ import numpy as np
 
 from pymon.analysis import idle_time, words
 from pymon.analysis.idle_time import Charge
-from pymon.analysis.model import Place, Span
-from pymon.analysis.phases import Stage
+from pymon.analysis.model import Place
 from pymon.analysis.profile import Profile
+from pymon.analysis.spans import Label, Span
 from pymon.analysis.stacks import Process, Spot, ThreadState
 from pymon.arrays import running_total
 from pymon.frames import Frame
@@ -24,7 +24,7 @@ _OWN_WAITS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
 
 
 class Whereabouts:
-    """The samples of some GPUs in some stages.
+    """The samples of some GPUs under some labels.
 
     The time of a rank that waits for another is charged to the line that the other was on.
     """
@@ -33,27 +33,27 @@ class Whereabouts:
         self,
         every_gpu: Sequence[Profile],
         gpus: Iterable[Profile],
-        stages: Collection[Stage],
+        labels: Collection[Label],
         spans: Sequence[Span] = (),
     ) -> None:
         """`spans` are when it happened. They find the other ranks, which may have been busy."""
         self.gpus = [gpu for gpu in gpus if gpu.idle]
         self._own = own = set(self.gpus)
         idle = [gpu.idle for gpu in self.gpus if gpu.idle]
-        self.whole_s = sum(each.seconds[stage] for each in idle for stage in stages)
-        self.workers = [c.spot for each in idle for c in each.workers if c.stage in stages]
+        self.whole_s = sum(each.seconds[label] for each in idle for label in labels)
+        self.workers = [c.spot for each in idle for c in each.workers if c.label in labels]
         self.threads: list[ThreadState] = [
-            row for each in idle for stage, row in each.threads if stage in stages
+            row for each in idle for label, row in each.threads if label in labels
         ]
         self.busy_threads = [
-            row for each in idle for stage, row in each.threads if stage == Stage.BUSY
+            row for each in idle for label, row in each.threads if label == Label.BUSY
         ]
         self._usual = {frame for each in idle for frame in each.usual}
         self._seen = {
             gpu: charges
             for gpu in every_gpu
             if gpu.idle and self.gpus
-            if (charges := gpu.idle.charges_in(stages, () if gpu in own else spans))
+            if (charges := gpu.idle.charges_in(labels, () if gpu in own else spans))
         }
         self._ranks_are_distinct = _ranks_are_distinct(self._seen.values())
 
@@ -105,7 +105,7 @@ class Whereabouts:
         samples = {(c.spot.process, c.time) for c in self.charges_of(activity)}
         if pct < _MAIN_PCT or len(samples) < _FEWEST_FOR_ADVICE:
             return None
-        return None if self._says_little(self.main_spot(activity)) else activity
+        return None if self._also_runs_while_busy(self.main_spot(activity)) else activity
 
     def charges_of(self, activity: str | None) -> list[Charge]:
         return [charge for charge in self.charges if charge.spot.reading.activity == activity]
@@ -128,11 +128,11 @@ class Whereabouts:
         if others := [place for place in others if place.share_pct >= _NAMED_PCT]:
             named = (f"{words.place(p)}: {words.percent(p.share_pct)}{few(p)}" for p in others)
             text += f" Then {'; '.join(named)}."
-        if self._says_little(spot):
-            text += " It is there while the GPU works too, so that says little."
+        if self._also_runs_while_busy(spot):
+            text += " This line also runs while the GPU is busy, so it may not be the cause."
         return text + self._who_waited(first)
 
-    def _says_little(self, spot: Spot) -> bool:
+    def _also_runs_while_busy(self, spot: Spot) -> bool:
         return spot.reading.activity in _OWN_WAITS and spot.reading.frame in self._usual
 
     def _waits(self, charge: Charge) -> bool:
@@ -140,7 +140,10 @@ class Whereabouts:
         reading = charge.spot.reading
         if charge.spot.process in self._odd_in_collective:
             return False
-        if charge.stage == Stage.HUNG and reading.activity in ("waiting_for_gpu", "running_model"):
+        if charge.label == Label.SPINNING and reading.activity in (
+            "waiting_for_gpu",
+            "running_model",
+        ):
             return True
         return _waits_for_ranks(charge.spot)
 
