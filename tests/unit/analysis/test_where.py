@@ -149,7 +149,7 @@ def test_a_model_beside_an_idle_gpu_runs_on_the_cpu():
 def test_a_line_that_is_the_same_while_the_gpu_works_is_no_cause():
     samples = Samples().add(lambda t: (own("main", 9, "engine.run"),), state="waiting")
     stalls = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")
-    assert "says little" in stalls["where_text"]
+    assert "may not be the cause" in stalls["where_text"]
     assert stalls["advice"].startswith("The readings do not show why")
 
 
