@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.model import Attempt, GpuSummary
 from pymon.analysis.series import Series
 from pymon.analysis.spans import Span, hull
-from pymon.analysis.words import gpu_label
 from pymon.arrays import known_max, known_min
 from pymon.run import Node, PastAttempt, Run
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings.case import Case, typical_pct
 from pymon.analysis.profile import Profile
 from pymon.analysis.spans import IDLE_DIPS, Label, Shape

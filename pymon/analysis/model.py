@@ -75,6 +75,11 @@ class Place:
     share_pct: float  # Of the run's idle GPU time, or of the time that a finding is about
     samples: int
 
+    def __str__(self) -> str:
+        """Format as `train.py:212 in save_checkpoint, inside torch.save`."""
+        frame = Frame(self.file, self.function, self.line)
+        return f"{frame}, inside {self.inside}" if self.inside else str(frame)
+
 
 @dataclass(frozen=True, eq=False)
 class IdleStacks:

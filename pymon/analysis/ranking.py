@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from pymon.analysis.comparison import Compared
-from pymon.analysis.words import listing, natural
 from pymon.errors import UsageError
+from pymon.words import listing, natural_order
 
 # Short names for the columns of a sweep's table. Each key of the JSON works too.
 _COLUMNS = {
@@ -87,7 +87,9 @@ def ranked(runs: Sequence[Compared], order: Order) -> list[Compared]:
 
     def key(run: Compared) -> tuple[bool, Any]:
         value = order.value(run)
-        return (False, value) if isinstance(value, int | float) else (True, natural(str(value)))
+        return (
+            (False, value) if isinstance(value, int | float) else (True, natural_order(str(value)))
+        )
 
     known = [run for run in runs if order.value(run) is not None]
     unknown = [run for run in runs if order.value(run) is None]

@@ -9,9 +9,9 @@ import numpy as np
 
 from pymon import schema
 from pymon.analysis.allocation import tell_apart
+from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.model import GpuSummary
 from pymon.analysis.series import AXIS_COLUMNS, Series, gpu_series, whole_series
-from pymon.analysis.words import gpu_label
 from pymon.arrays import Floats, running_total
 from pymon.run import Run
 

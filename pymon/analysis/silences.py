@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.model import Event, GpuSummary
 
 # When each GPU's last row was taken, by node and index. A GPU's MIG slices share its index.

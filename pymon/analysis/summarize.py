@@ -14,10 +14,10 @@ from pymon.analysis.spans import hull, merged
 from pymon.analysis.stacks import read_marks
 from pymon.analysis.survey import Survey, data_quality, unobserved_gpus
 from pymon.analysis.training import TrainingLog, training_of
-from pymon.analysis.words import natural
 from pymon.arrays import known_max, known_sum
 from pymon.job import Job
 from pymon.run import Run
+from pymon.words import natural_order
 
 
 def summarize_all(runs: Iterable[Run], rules: Rules | None = None) -> Summary:
@@ -138,7 +138,7 @@ def _whole_job(jobs: Sequence[Job], ended: bool) -> Job:
         raw_id=None,
         array_task_id=None,
         het_offset=None,
-        nodes=tuple(sorted({node for job in jobs for node in job.nodes}, key=natural)),
+        nodes=tuple(sorted({node for job in jobs for node in job.nodes}, key=natural_order)),
         attempts=max(job.attempts for job in jobs),
         past_attempts=() if first.array_job_id is not None else first.past_attempts,
         state=first.state if len(states) == 1 else "RUNNING" if "RUNNING" in states else "MIXED",

@@ -19,6 +19,7 @@ from pymon.analysis.allocation import (
     past_attempts,
     tell_apart,
 )
+from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.host import HOST_COLUMNS, NodeHistory, node_history
 from pymon.analysis.model import DataQuality, Event, Gap, GpuSummary
 from pymon.analysis.profile import (
@@ -34,9 +35,9 @@ from pymon.analysis.spinning import SignsOfProgress
 from pymon.analysis.stacks import NodeSamples, SamplesByNode
 from pymon.analysis.thresholds import Thresholds
 from pymon.analysis.training import Steps
-from pymon.analysis.words import count, duration, gpu_label, listing, natural
 from pymon.arrays import known_max, numbers
 from pymon.run import Gpu, Node, Run
+from pymon.words import count, duration, listing, natural_order
 
 
 class Survey:
@@ -74,7 +75,7 @@ class Survey:
         for node in without_gpu_rows:
             self._add_gpus(self._allocation(node), None)
 
-        self.hosts.sort(key=lambda host: natural(host.whole.node))
+        self.hosts.sort(key=lambda host: natural_order(host.whole.node))
         self.attempts = list_attempts(run, self.held, self._observed_s)
         self.profiles.sort(key=lambda profile: _gpu_order(profile.figures))
         self.profiles = confirm_collective_waits(self.profiles)
@@ -86,7 +87,7 @@ class Survey:
     def gaps(self) -> tuple[Gap, ...]:
         return tuple(
             Gap(job_id=self.job_id, node=node, span=span)
-            for node in sorted(self._gaps, key=natural)
+            for node in sorted(self._gaps, key=natural_order)
             for span in merged(self._gaps[node])
         )
 
@@ -189,7 +190,7 @@ class Survey:
 
 
 def _gpu_order(gpu: GpuSummary) -> tuple[object, ...]:
-    return natural(gpu.node), gpu.index is None, gpu.index or 0, gpu.attempts
+    return natural_order(gpu.node), gpu.index is None, gpu.index or 0, gpu.attempts
 
 
 def data_quality(survey: Survey) -> DataQuality:
@@ -214,7 +215,7 @@ def data_quality(survey: Survey) -> DataQuality:
         skipped_lines=read.skipped_lines,
         damaged_files=read.damaged_files,
         gaps=survey.gaps,
-        unobserved_nodes=tuple(sorted(unobserved, key=natural)),
+        unobserved_nodes=tuple(sorted(unobserved, key=natural_order)),
         unobserved_gpus=missing,
         attribution_certain=False if False in certain else (certain and all(certain)) or None,
         no_gpus_allocated=bool(without_gpus)

@@ -22,7 +22,7 @@ from pymon.exporters import FILE_FORMATS, OPTIONS, TRACKERS, exporter
 from pymon.logs.options import LogOptions
 from pymon.recording import layout
 from pymon.schema import TABLES
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 if TYPE_CHECKING:
     from pymon.run import Run

@@ -11,7 +11,7 @@ import click
 
 from pymon import __version__, limits
 from pymon.errors import PymonError
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 # Each command's module, which defines `<name>_command` and is imported only to run it
 _COMMANDS = {

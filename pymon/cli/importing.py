@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pymon import logs, store
+from pymon import logs, store, words
 from pymon.cli.options import (
     complete_job,
     load_log,
@@ -21,7 +21,7 @@ from pymon.cli.options import (
 from pymon.errors import PymonError, UsageError
 from pymon.logs.options import LogOptions
 from pymon.number_text import COMMA, POINT
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 if TYPE_CHECKING:
     from pymon.importing.adding import Outcome, Result
@@ -154,8 +154,6 @@ def import_command(
 
 
 def _report(result: "Result", name_tasks: bool) -> Iterator[str]:
-    from pymon.analysis import words
-
     for outcome in result.outcomes:
         if outcome.job_id is None:
             yield f"{outcome.path}: left out."
@@ -169,8 +167,6 @@ def _report(result: "Result", name_tasks: bool) -> Iterator[str]:
 
 
 def _what_was_added(outcome: "Outcome") -> str:
-    from pymon.analysis import words
-
     text = "added the trace" if outcome.added_trace else "nothing new"
     if outcome.added:
         values = words.count(outcome.added.total(), "value")
@@ -181,7 +177,6 @@ def _what_was_added(outcome: "Outcome") -> str:
 
 
 def _convert_logs(paths: tuple[str, ...], output: str, log: LogOptions) -> None:
-    from pymon.analysis import words
     from pymon.store.importing import check_target, write_imported
 
     if paths.count(logs.STDIN) > 1 or len({Path(path).resolve() for path in paths}) < len(paths):

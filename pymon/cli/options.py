@@ -20,7 +20,7 @@ from pymon.config import expand, load_config
 from pymon.errors import PymonError, UsageError
 from pymon.interval import parse_interval
 from pymon.logs.options import DATE_ORDERS, MAX_GPUS, LogOptions
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 _MAX_COMPLETIONS = 200
@@ -39,7 +39,6 @@ def complete_job(
 ) -> list[CompletionItem]:
     """Offer the ids of recent jobs for shell completion."""
     from pymon.recording.layout import safe_name
-    from pymon.views.safe_text import printable
 
     if "/" in typed or typed.startswith((".", "~")):
         return [CompletionItem(typed, type="file")]

@@ -9,7 +9,7 @@ from pymon.cli.options import location_options, parse_age, roots_to_read
 from pymon.config import expand, load_config
 from pymon.errors import PymonError, UsageError
 from pymon.store.pruning import prune_everyone, prune_own
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 _LEFT = {
     "not_ended": "Left {:,} not known to have ended.",

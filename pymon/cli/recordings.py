@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -16,7 +15,7 @@ from pymon.config import expand, load_config
 from pymon.errors import PymonError
 from pymon.store.description import Recording
 from pymon.views import job_table
-from pymon.views.safe_text import printable
+from pymon.words import iso_time, printable
 
 _FORMAT_VERSION = 1
 _PIPED_WIDTH = 80
@@ -99,12 +98,6 @@ def _with_gpu_count(recording: Recording) -> Recording:
     return replace(recording, job=replace(job, gpus=count))
 
 
-def _iso(time: datetime | None) -> str | None:
-    if time is None:
-        return None
-    return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
 def _as_json(recording: Recording) -> dict[str, object]:
     job = recording.job
     return {
@@ -116,8 +109,8 @@ def _as_json(recording: Recording) -> dict[str, object]:
         "exit_code": job.exit_code,
         "nodes": job.nodes,
         "gpus": job.gpus,
-        "start_time": _iso(job.start_time),
-        "end_time": _iso(job.end_time),
+        "start_time": job.start_time and iso_time(job.start_time),
+        "end_time": job.end_time and iso_time(job.end_time),
         "elapsed_s": job.elapsed_s,
         "attempts": job.attempts,
         "run_time_s": job.run_time_s,

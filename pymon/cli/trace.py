@@ -9,7 +9,7 @@ import click
 from pymon import traces
 from pymon.cli.options import progress_bar
 from pymon.errors import TraceError
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 
 @click.command("trace")

@@ -12,7 +12,7 @@ from pyarrow import csv
 from pymon.analysis.stacks import StackReader
 from pymon.arrays import empty_table, repeated
 from pymon.run import Run
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 # A spreadsheet runs text that starts with one of these.
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")  # noqa: RUF001

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from pymon import store, traces
-from pymon.analysis import words
+from pymon import store, traces, words
 from pymon.errors import JobNotFoundError, PymonError, UsageError
 from pymon.importing import profiled, tensorboard
 from pymon.importing.curves import Namer, Point, Recorded, Scalars

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pymon.analysis import words
+from pymon import words
 from pymon.arrays import highest, numbers
 from pymon.importing.curves import SPLIT, Scalars
 from pymon.run import Run

@@ -24,7 +24,7 @@ from pymon.errors import JobNotReadyError
 from pymon.frames import Reading, read_stack
 from pymon.live.whereabouts import Whereabouts
 from pymon.recording import files, layout
-from pymon.recording.layout import Stream, list_streams, natural_order
+from pymon.recording.layout import Stream, list_streams
 from pymon.run import Quality, Run, Source
 from pymon.schema import TABLES
 from pymon.store import missing, task_ranges
@@ -33,6 +33,7 @@ from pymon.store.journal import BLOCK_BYTES, Journal
 from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.undelivered import overdue_after_s, start_apart
+from pymon.words import natural_order
 
 Row = dict[str, Any]
 Batch = tuple[str, str | None, pa.Table]  # The table's name, the node and the rows

@@ -26,6 +26,7 @@ from pymon.store.directories import Contents, Directory, find_directories, owner
 from pymon.store.overlaps import Sighting, repeated
 from pymon.store.undelivered import overdue_after_s
 from pymon.waiting import Levels
+from pymon.words import natural_order
 
 _ASK_SLURM_EVERY_S = 60.0  # Every query loads the controller, which the whole cluster shares.
 _GIVEN_UP_S = 600.0  # A silent job is dropped after this, unless Slurm says that it still runs.
@@ -191,7 +192,7 @@ def _read(directory: Directory, contents: Contents, look_back_s: float) -> _Foun
                 pace = read_pace(JournalEnds(file, directory.path), time.time())
             if pace.remaining_s is not None or pace.stepped >= found.pace.stepped:
                 found.pace = pace
-    in_order = [samplers[node] for node in sorted(samplers, key=layout.natural_order)]
+    in_order = [samplers[node] for node in sorted(samplers, key=natural_order)]
     _read_nodes(found, contents, in_order, found.pace.stepped, look_back_s)
     # Often only one rank prints, and it speaks for the GPUs of every node.
     if any(gpu.spinning for gpu in found.gpus):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.thresholds import Thresholds
 from pymon.job import Job
 from pymon.live.pace import Pace

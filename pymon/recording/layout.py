@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pymon.limits import raise_if_transient
 from pymon.schema import TABLES
+from pymon.words import natural_order
 
 JOURNALS = "journal"
 NODES = "nodes"
@@ -201,9 +202,3 @@ def list_streams(directory: Path) -> list[Stream]:
 
 def is_recording(directory: Path) -> bool:
     return bool(job_files(directory) or names_in(directory / NODES) or list_streams(directory))
-
-
-def natural_order(name: str) -> list[str | int]:
-    """Return a sort key that puts c2 before c10."""
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from pymon.errors import PymonError
 from pymon.recording import layout
 from pymon.recording.files import read_json_or_empty
-from pymon.recording.layout import list_streams, names_in, natural_order
+from pymon.recording.layout import list_streams, names_in
 from pymon.store.description import to_ms, to_time
+from pymon.words import natural_order
 
 
 class Entry(NamedTuple):

@@ -10,8 +10,9 @@ from typing import Any, get_args
 from pymon.job import Gpu, Job, Node, PastAttempt
 from pymon.recording import layout
 from pymon.recording.files import read_json
-from pymon.recording.layout import Stream, list_streams, natural_order
+from pymon.recording.layout import Stream, list_streams
 from pymon.slurm.queries import real_signal
+from pymon.words import natural_order
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pymon.job import Job
 from pymon.recording import files, layout
 from pymon.recording.files import NewerFormatError
 from pymon.recording.launch import RUN_DIRECTORY_VARIABLE
-from pymon.recording.layout import is_recording, natural_order, parse_id
+from pymon.recording.layout import is_recording, parse_id
 from pymon.slurm import environment
 from pymon.slurm import queries as slurm
 from pymon.slurm.conf import local_cluster
@@ -25,6 +25,7 @@ from pymon.store.catalog import (
 )
 from pymon.store.description import Description, Recording, describe
 from pymon.store.outcome import settle
+from pymon.words import natural_order
 
 # srun and `sbatch --wait` return while Slurm still cleans up, and the next command reads the job.
 COMPLETING_WAITS_S = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0)

@@ -9,6 +9,7 @@ from pathlib import Path
 from pymon.job import Job
 from pymon.recording import files, layout, spool
 from pymon.store.description import Description
+from pymon.words import natural_order
 
 _PROBE_TIMEOUT_S = 2.0
 _PROBE = """
@@ -71,7 +72,7 @@ class Undelivered:
         # A running job's node may be silent because no step runs there, and then nothing waits.
         if not (waiting := sorted(over | silent if obstacle else over)):
             return frozenset(), None, []
-        nodes = sorted({node for node, _ in waiting}, key=layout.natural_order)
+        nodes = sorted({node for node, _ in waiting}, key=natural_order)
         names = ", ".join(nodes[:_MOST_NAMED])
         if len(nodes) > _MOST_NAMED:
             names += f" and {len(nodes) - _MOST_NAMED} more nodes"

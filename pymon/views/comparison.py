@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.comparison import Compared, compare, last_values, loss_name, speeds_of
 from pymon.analysis.model import Summary
 from pymon.analysis.ranking import Order, order_by, ranked

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.comparison import Compared
 from pymon.analysis.model import GpuHours
 from pymon.analysis.settings import differing

@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from pymon.analysis import silences, words
+from pymon import words
+from pymon.analysis import silences
 from pymon.analysis.findings import CHECKS
 from pymon.analysis.findings.case import typical_pct
 from pymon.analysis.findings.hardware import is_harmless
 from pymon.analysis.findings.where import few
+from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.model import Attempt, Event, Finding, GpuSummary, HostUsage, Summary, Training
 from pymon.analysis.spans import merged
 from pymon.analysis.training import losses_first
@@ -270,7 +272,7 @@ def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
         return
     shown = [place for place in summary.idle_in if place.gpu_hours >= least_hours]
     for number, place in enumerate(shown[: _MOST_PLACES_IN_FULL if everything else _MOST_PLACES]):
-        text = f"{words.place(place)} ({ACTIVITIES[place.activity]})"
+        text = f"{place} ({ACTIVITIES[place.activity]})"
         share = f"{words.percent(place.share_pct)} of the idle time{few(place)}"
         yield "" if number else "Idle in", f"{text}: {share}"
     if everything and (rest := len(shown) - _MOST_PLACES_IN_FULL) > 0:
@@ -280,7 +282,7 @@ def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
 def resources(summary: Summary) -> Iterator[Field]:
     """Give the GPUs' counters, CPU, RAM, energy, training, and a failed job's last readings."""
     if others := summary.other_gpus:
-        means = [(words.gpu_label(gpu), gpu.util_mean_pct) for gpu in others]
+        means = [(gpu_label(gpu), gpu.util_mean_pct) for gpu in others]
         loads = [name if pct is None else f"{name} at {words.percent(pct)}" for name, pct in means]
         yield "Others", f"Not used by the command, and not judged: {words.listing(loads, 8)}"
     yield from _chip(summary)

@@ -5,6 +5,8 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from pymon import words
+from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.model import (
     DataQuality,
     Finding,
@@ -15,7 +17,6 @@ from pymon.analysis.model import (
     Training,
 )
 from pymon.analysis.spans import Span
-from pymon.analysis.words import gpu_label
 
 FORMAT_VERSION = 1
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -52,7 +53,7 @@ def to_document(summary: Summary) -> Json:
 
 def iso_time(seconds: float) -> str | None:
     try:
-        return _iso(_EPOCH + timedelta(seconds=seconds))
+        return words.iso_time(_EPOCH + timedelta(seconds=seconds))
     except OverflowError:
         return None
 
@@ -137,9 +138,5 @@ def _plain(value: object) -> object:
     if isinstance(value, float):
         return round(value, 3)
     if isinstance(value, datetime):
-        return _iso(value)
+        return words.iso_time(value)
     return list(value) if isinstance(value, tuple) else value
-
-
-def _iso(time: datetime) -> str:
-    return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings import CHECKS
+from pymon.analysis.gpu_names import gpu_label, gpu_ranges
 from pymon.analysis.model import GpuSummary, Summary
 from pymon.analysis.spans import Span
 from pymon.arrays import known_max, known_mean, running_total
@@ -73,13 +74,13 @@ def _label(group: Group, summary: Summary) -> str:
     first = group[0]
     if len(group) == 1:
         is_named = first.index is not None or first.uuid or first.node
-        label = words.gpu_label(first) if is_named else "0"
+        label = gpu_label(first) if is_named else "0"
         if summary.is_commands:
             return (
                 f"#{[task.label for task in summary.tasks].index(first.job_id or '') + 1} {label}"
             )
         return f"{first.job_id} {label}" if summary.tasks else label
-    labels = words.gpu_ranges(group)
+    labels = gpu_ranges(group)
     named = words.listing(labels)
     fits = len(labels) <= 3 and len(named) <= LONGEST_LABEL and not summary.tasks
     return named if fits else words.count(len(group), "GPU")

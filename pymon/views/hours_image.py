@@ -10,12 +10,12 @@ from matplotlib.figure import SubFigure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.model import GpuHours
 from pymon.views.content import PART_NAMES
 from pymon.views.figure import COLOURS, UNOBSERVED
 from pymon.views.image import render
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 MOST_BARS = 24
 # Lost hours are warm, so that they read as one against the blue.

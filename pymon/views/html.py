@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from pymon.analysis import words
+from pymon import words
 from pymon.arrays import Floats
 from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, Line, Panel
 from pymon.views.idle_time import Box, colour_of, words_for
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 # With this Content Security Policy, the browser refuses every network request.
 _POLICY = (

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from pymon.analysis.model import Summary
 from pymon.views import content
 from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, Heat, Panel, Shade
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 _WIDTH_IN, _PAGE_IN, _TITLE_IN, _LEFT_IN, _RIGHT_IN = 7.5, 10.0, 0.24, 0.85, 0.65
 _KEY_IN, _KEY_COLUMNS = 0.13, 3

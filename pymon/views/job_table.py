@@ -8,8 +8,8 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from pymon.job import Job
-from pymon.views.safe_text import printable
 from pymon.views.terminal import GAP, Page, Terminal
+from pymon.words import printable
 
 Verdict = Mapping[str, Any]
 

@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon import schema
-from pymon.analysis import words
+from pymon import schema, words
 from pymon.analysis.model import NodeUsage, Summary
 from pymon.analysis.resampling import labelled_series, means_between
 from pymon.analysis.sensors import flagged_causes
 from pymon.analysis.series import Series
 from pymon.analysis.spans import Span
 from pymon.analysis.training import Curve, losses_first, read_logged
-from pymon.analysis.words import duration, natural
 from pymon.arrays import Floats, highest, numbers
 from pymon.errors import UsageError
 from pymon.run import Run
@@ -33,6 +31,7 @@ from pymon.views.figure import (
     bucket_means,
 )
 from pymon.views.idle_time import activity_panel
+from pymon.words import duration, natural_order
 
 _MOST_LINES, _MOST_METRICS, _MOST_MARKS = 8, 12, 120
 _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS, _MOST_HEAT_CELLS = 600, 1200, 90_000
@@ -162,7 +161,9 @@ class _Gatherer:
     def finish(self) -> list[_Plotted]:
         for plotted in self.plotted:
             if plotted.rows:
-                plotted.panel.heat = _heat(sorted(plotted.rows, key=lambda row: natural(row[0])))
+                plotted.panel.heat = _heat(
+                    sorted(plotted.rows, key=lambda row: natural_order(row[0]))
+                )
         return [plotted for plotted in self.plotted if plotted.is_worth_showing()]
 
 

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.model import Summary
 from pymon.run import Run
 from pymon.views import html
 from pymon.views.figure import Figure, Shade
 from pymon.views.html import Html, element
-from pymon.views.safe_text import printable
 from pymon.views.trace import NAME_NOISE
+from pymon.words import printable
 
 _MOST_TRACES, _MOST_OPERATIONS, _LONGEST_NAME = 64, 8, 110
 

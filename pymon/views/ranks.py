@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pymon.analysis import words
+from pymon import words
 from pymon.frames import ACTIVITIES
 from pymon.live.whereabouts import Sighting
 from pymon.views.terminal import LABEL_WIDTH, Page

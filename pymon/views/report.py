@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings.where import FEW_SAMPLES
 from pymon.analysis.model import Finding, Place, Summary
 from pymon.analysis.rules import Rules
@@ -15,7 +15,7 @@ from pymon.views import content, gpu_table, html, idle_time, profiled
 from pymon.views.figure import WHOLE_RUN, Figure, Window
 from pymon.views.html import Html, element
 from pymon.views.panels import describe_run
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 KINDS = ("html", "png", "svg", "pdf")
 _HTML_POINTS, _IMAGE_POINTS = 2400, 350

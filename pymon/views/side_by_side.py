@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.comparison import Compared
 from pymon.analysis.settings import differing
 from pymon.views.sweep_table import MOST_SETTINGS, setting_text

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from rich.cells import cell_len
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.comparison import Compared
 from pymon.analysis.ranking import Order
 from pymon.analysis.settings import differing

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pymon.views.safe_text import printable
+from pymon.words import printable
 
 GAP = 2  # Between a table's columns
 NARROWEST = 60

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from pymon.analysis import words
+from pymon import words
 from pymon.live.recent import RecentGpu
 from pymon.live.running import Snapshot
 from pymon.live.standing import RunningJob

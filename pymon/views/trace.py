@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from pymon.analysis import words
+from pymon import words
 from pymon.traces.model import Split, Total, Trace
 from pymon.traces.ranks import Ranks, communication_s, compare
 from pymon.views.document import FORMAT_VERSION, Json, iso_time

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pymon.analysis import words
+from pymon import words
 from pymon.traces.model import Split, Trace
 from pymon.traces.ranks import Ranks, communication_s
 

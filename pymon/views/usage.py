@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pyarrow as pa
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.model import GpuHours
 from pymon.usage.records import LOST_PARTS, PARTS
 from pymon.usage.totals import Row, Usage, key_of

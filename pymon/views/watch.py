@@ -12,8 +12,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from pymon import schema
-from pymon.analysis import words
+from pymon import schema, words
 from pymon.analysis.model import Summary
 from pymon.analysis.rules import Rules
 from pymon.arrays import known_max, known_mean
@@ -23,9 +22,9 @@ from pymon.views.document import iso_time
 from pymon.views.gpu_table import bars
 from pymon.views.keys import quit_key
 from pymon.views.ranks import Rank, write_ranks
-from pymon.views.safe_text import printable
 from pymon.views.terminal import GAP, NARROWEST, Page, Terminal
 from pymon.views.text import write_header, write_verdict
+from pymon.words import printable
 
 _MOST_FINDINGS, _MOST_METRICS = 3, 6
 _LEAST_RANK_LINES = 5  # Room for two places: most ranks', and the odd one's

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings import (
     hardware,
     high_utilisation,

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings.where import Whereabouts
+from pymon.analysis.gpu_names import gpu_names
 from pymon.analysis.host import NodeHistory
 from pymon.analysis.model import Attempt, Finding, Option, Summary
 from pymon.analysis.profile import Profile
@@ -119,7 +120,7 @@ class Case:
     def name(self, gpus: Sequence[Profile]) -> str:
         """Name GPUs for a sentence: `GPU 3`, `GPUs c1:0-3 and c2:1` or `all 8 GPUs`."""
         if len(gpus) < len(self.gpus):
-            return words.gpu_names([gpu.figures for gpu in gpus])
+            return gpu_names([gpu.figures for gpu in gpus])
         count = most_at_once(gpus)
         name = {1: "the GPU", 2: "both GPUs"}.get(count, f"all {count} GPUs")
         return name if count == len(gpus) else f"{name} of each attempt"

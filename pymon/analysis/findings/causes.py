@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon import frames
-from pymon.analysis import words
+from pymon import frames, words
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, most_at_once
 from pymon.analysis.findings.where import Whereabouts

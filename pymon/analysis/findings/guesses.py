@@ -7,7 +7,7 @@ this lists the likely causes with a check for each, and lets one lead only where
 from collections import Counter
 from collections.abc import Sequence
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, most_at_once
 from pymon.analysis.findings.causes import Advice

@@ -2,7 +2,8 @@
 
 import math
 
-from pymon.analysis import silences, words
+from pymon import words
+from pymon.analysis import silences
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, Result, any_of, check, columns, long_run
 from pymon.analysis.findings.high_utilisation import find_outliers

@@ -6,7 +6,7 @@ from statistics import median_high
 
 import numpy as np
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings import causes
 from pymon.analysis.findings.case import Case, Result, any_of, check, columns, long_run, typical_pct
 from pymon.analysis.profile import Busy, Profile, holds_as_much

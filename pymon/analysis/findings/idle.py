@@ -1,10 +1,11 @@
 """Findings about GPUs that were allocated and given nothing to do."""
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.allocation import CONTEXT_MIB
 from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, Result, check, long_run, most_at_once, utilisation
 from pymon.analysis.findings.where import Whereabouts
+from pymon.analysis.gpu_names import gpu_names
 from pymon.analysis.model import Option
 from pymon.analysis.profile import Profile, holds_as_much
 from pymon.analysis.spans import Label, Spans
@@ -81,7 +82,7 @@ def gpu_unused(case: Case) -> Result | None:
     if case.late_start_s:
         evidence += " of observed time"
     if case.used:
-        evidence += f", while {words.gpu_names([gpu.figures for gpu in case.used])} did"
+        evidence += f", while {gpu_names([gpu.figures for gpu in case.used])} did"
     if (held := max(gpu.figures.memory_used_max_mib or 0 for gpu in idle)) >= _LEAST_HELD_MIB:
         evidence += f". At most {words.size(held)} of memory was held"
     if case.late_start_s and (held >= _LEAST_HELD_MIB or "attach" in case.launchers):

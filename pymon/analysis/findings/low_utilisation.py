@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings import causes, guesses
 from pymon.analysis.findings.case import Case, Result, check, far_apart, long_run, typical_pct
 from pymon.analysis.findings.causes import Advice

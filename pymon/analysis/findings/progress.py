@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings.case import Case, Result, check
 from pymon.analysis.spans import Span
 

@@ -6,7 +6,7 @@ These cost queue time and fair share rather than GPU-hours, so they are always n
 import math
 from functools import partial
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, Result, check
 from pymon.analysis.host import PEAK_TIME_SHARE

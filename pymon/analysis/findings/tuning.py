@@ -1,6 +1,6 @@
 """Notes on what a working job could still gain from its GPUs."""
 
-from pymon.analysis import words
+from pymon import words
 from pymon.analysis.findings.case import Case, Result, check, columns, long_run, typical_pct
 
 _USABLE = 0.85  # Of the capacity. The rest is a margin for fragmentation and longer inputs.

@@ -7,7 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from pymon.analysis import idle_time, words
+from pymon import words
+from pymon.analysis import idle_time
+from pymon.analysis.gpu_names import gpu_names
 from pymon.analysis.idle_time import Charge
 from pymon.analysis.model import Place
 from pymon.analysis.profile import Profile
@@ -119,14 +121,14 @@ class Whereabouts:
             return None
         first, *others = places[:_MOST_NAMED]
         spot = _costliest(c for c in self.charges_of(first.activity) if _is_at(c.spot, first))
-        text = words.place(first)
+        text = str(first)
         if spot.reading.caller and first.activity == "cpu_code":
             text += f", called from {spot.reading.caller}"
         if spot.thread:
             text += f", in thread {spot.thread}"
         text += f", for {words.percent(first.share_pct)} of that time{few(first)}."
         if others := [place for place in others if place.share_pct >= _NAMED_PCT]:
-            named = (f"{words.place(p)}: {words.percent(p.share_pct)}{few(p)}" for p in others)
+            named = (f"{p}: {words.percent(p.share_pct)}{few(p)}" for p in others)
             text += f" Then {'; '.join(named)}."
         if self._also_runs_while_busy(spot):
             text += " This line also runs while the GPU is busy, so it may not be the cause."
@@ -204,7 +206,7 @@ class Whereabouts:
         if self._ranks_are_distinct:
             name = f"{'ranks' if len(numbers) > 1 else 'rank'} {words.ranges(numbers)}"
         else:
-            gpus = words.gpu_names([gpu.figures for gpu in ranks])
+            gpus = gpu_names([gpu.figures for gpu in ranks])
             name = f"the {'processes' if len(processes) > 1 else 'process'} on {gpus}"
         if with_pid and len(processes) == 1:
             node, pid, _ = processes[0]

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pymon.analysis import words
+from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.model import GpuSummary
 from pymon.analysis.summarize import summarize, summarize_all
 from pymon.views import report as report_view
@@ -133,7 +133,7 @@ def test_a_report_counts_the_gpus_that_its_table_leaves_out(monkeypatch):
 def test_slices_that_are_named_by_their_parent_get_different_labels():
     parent = "GPU-5f1c0a77-1111-2222-3333-444444444444"
     slices = [GpuSummary(uuid=f"MIG-{parent}/{n}/0", mig_parent_uuid=parent) for n in (1, 2)]
-    assert len(set(map(words.gpu_label, slices))) == 2
+    assert len(set(map(gpu_label, slices))) == 2
 
 
 def test_ranks_that_wait_only_after_many_dips_of_another_are_found():

@@ -3,8 +3,8 @@
 import pytest
 from rich.cells import cell_len
 
-from pymon.views.safe_text import printable
 from pymon.views.terminal import Page, Terminal
+from pymon.words import printable
 
 
 def test_markup_and_emoji_codes_stay_text():

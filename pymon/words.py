@@ -1,11 +1,11 @@
-"""Formats figures and GPU names for people to read, in ASCII."""
+"""Formats figures and lists for people to read, in ASCII, and escapes untrusted text."""
 
 import re
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from itertools import groupby
 
-from pymon.analysis.model import GpuSummary, Place
-from pymon.frames import Frame
+_SHORT_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
 def duration(seconds: float) -> str:
@@ -117,53 +117,37 @@ def ranges(numbers: Iterable[int], most: int = 6) -> str:
     return ",".join(parts if len(parts) <= most else [*parts[: most - 1], "..."])
 
 
-def place(found: Place) -> str:
-    """Format as `train.py:212 in save_checkpoint, inside torch.save`."""
-    frame = Frame(found.file, found.function, found.line)
-    return f"{frame}, inside {found.inside}" if found.inside else str(frame)
-
-
-def natural(name: str | None) -> list[str | int]:
+def natural_order(name: str | None) -> list[str | int]:
     """Give a sort key that puts node2 before node10."""
     parts = re.split(r"([0-9]{1,18})", name or "")
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def gpu_label(gpu: GpuSummary) -> str:
-    """Label a GPU as `node1:0`, or by its UUID if it is a MIG slice or has no index."""
-    if gpu.index is not None and not (gpu.mig_parent_uuid and gpu.uuid):
-        which = str(gpu.index)
-    elif gpu.uuid:
-        which = gpu.uuid[:12] + "".join(gpu.uuid.partition("/")[1:])  # Old drivers: MIG-GPU-.../1/0
-    else:
-        return gpu.node or "GPU"
-    return (f"{gpu.node}:{which}" if gpu.node else which) + attempt_mark(gpu)
+def iso_time(moment: datetime) -> str:
+    """Format for JSON: `2026-01-31T14:25:01.000Z`."""
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def attempt_mark(gpu: GpuSummary) -> str:
-    """Give `#2` for a GPU of the second attempt, if its label is otherwise ambiguous."""
-    return f"#{ranges((number + 1 for number in gpu.attempts), 3)}" if gpu.index_reused else ""
+def cut(text: str, most: int) -> str:
+    """Keep that many characters of a longer text, and add three dots."""
+    return text if len(text) <= most else f"{text[:most]}..."
 
 
-def gpu_ranges(gpus: Sequence[GpuSummary]) -> list[str]:
-    """Label GPUs briefly, with a range of indices for each node, as in `c1:0-3`."""
-    numbered: dict[tuple[str | None, str], list[int]] = {}
-    labels = []
-    for gpu in gpus:
-        if gpu.index is None or gpu.mig_parent_uuid:
-            labels.append(gpu_label(gpu))
-        else:
-            numbered.setdefault((gpu.node, attempt_mark(gpu)), []).append(gpu.index)
-    for (node, mark), indices in numbered.items():
-        labels.append(f"{f'{node}:' if node else ''}{ranges(indices)}{mark}")
-    return labels
+def printable(text: str) -> str:
+    """Return the text on one line, escaping whatever could control a terminal or hide text.
+
+    That covers control characters, bidirectional overrides, invisible characters and the bytes of
+    a file name that could not be decoded.
+    """
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _escaped(char) for char in text)
 
 
-def gpu_names(gpus: Sequence[GpuSummary]) -> str:
-    """Name GPUs as `GPU 3` or `GPUs c1:0-3 and c2:1`, or count them if that would be long."""
-    if len(labels := gpu_ranges(gpus)) > 3:
-        nodes = {gpu.node for gpu in gpus}
-        return count(len(gpus), "GPU") + (f" on {len(nodes)} nodes" if len(nodes) > 1 else "")
-    if all(label.startswith(("GPU", "MIG-")) for label in labels):
-        return listing(labels)
-    return f"{'GPUs' if len(gpus) > 1 else 'GPU'} {listing(labels)}"
+def _escaped(char: str) -> str:
+    code = ord(char)
+    if 0xDC80 <= code <= 0xDCFF:  # How Python carries an undecodable byte
+        code -= 0xDC00
+    if code <= 0xFF:
+        return _SHORT_ESCAPES.get(char, f"\\x{code:02x}")
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
