@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pymon import logs, store
-from pymon.config import load_config
+from pymon.job_spec import JobSpec
 from pymon.results import Document, Jobs, Plot
 from pymon.store import Folder, JobArgument
 
@@ -48,14 +48,7 @@ def load_all(
     log: LogOptions | None = None,
 ) -> list[Run]:
     """Load a run for each of an array's tasks, or a job's parts or commands; else the one run."""
-    if isinstance(job, str | os.PathLike) and logs.is_log(job):
-        from pymon.logs.reading import read_log
-
-        return [read_log(job, log)]
-    from pymon.store.overlaps import each_gpu_once
-    from pymon.store.reading import open_run
-
-    return each_gpu_once([*map(open_run, store.find(job, cluster=cluster, root=root))])
+    return JobSpec(job, cluster, root, log).load()
 
 
 def jobs(*, cluster: str | None = None, root: Folder | None = None) -> Jobs:
@@ -81,15 +74,12 @@ def summary(
     log: LogOptions | None = None,
 ) -> Document:
     """Say where a job's GPU-hours went. The result is the dict of `pymon summary --json`."""
-    from pymon.analysis.rules import Rules
-    from pymon.analysis.summarize import summarize_all
-    from pymon.views import document, notebook, text
+    from pymon.views import document, html
+    from pymon.views import summary as view
 
-    runs = load_all(job, cluster=cluster, root=root, log=log)
-    found = summarize_all(runs, Rules.of_site(load_config()))
-    return Document(
-        json.loads(document.to_json(found)), text.to_text(found), notebook.summary(found)
-    )
+    found = JobSpec(job, cluster, root, log).summarize()
+    content = json.loads(document.to_json(found))
+    return Document(content, view.to_text(found), html.notebook_cell(view.page(found)))
 
 
 def compare(
@@ -104,19 +94,17 @@ def compare(
     log: LogOptions | None = None,
 ) -> Document:
     """Compare an array's tasks, or several jobs or a list of them, as `pymon compare` does."""
-    from pymon.analysis.rules import Rules
-    from pymon.views.comparison import compare_jobs
+    from pymon.analysis.comparison import compare_jobs
+    from pymon.views import comparison as view
+    from pymon.views import html
+    from pymon.views.terminal import Terminal
 
+    summaries = [JobSpec(job, cluster, root, log).summarize(throughput) for job in _flat(jobs)]
     found = compare_jobs(
-        [load_all(job, cluster=cluster, root=root, log=log) for job in _flat(jobs)],
-        Rules.of_site(load_config()),
-        weak=weak,
-        throughput=throughput,
-        sort=sort,
-        reverse=reverse,
-        rate_per=rate_per,
+        summaries, weak=weak, throughput=throughput, sort=sort, reverse=reverse, rate_per=rate_per
     )
-    return Document(found.to_dict(), found.to_text(), found.to_html_table())
+    text, cell = view.to_text(found, Terminal()), html.notebook_cell(view.page(found))
+    return Document(json.loads(view.to_json(found)), text, cell)
 
 
 def _flat(jobs: Iterable[JobArgument | Iterable[JobArgument]]) -> Iterator[JobArgument]:
@@ -143,16 +131,14 @@ def plot(
 
     With `output`, also write it, as .html, .png, .svg or .pdf.
     """
-    from pymon.analysis.rules import Rules
     from pymon.views import report
     from pymon.views.figure import Window
 
-    runs, rules = load_all(job, cluster=cluster, root=root, log=log), Rules.of_site(load_config())
+    spec = JobSpec(job, cluster, root, log)
+    runs, found = spec.load(), spec.summarize()
     words = panels.split(",") if isinstance(panels, str) else panels
     window = Window(since_s, until_s)
-    drawn = Plot(
-        report.KINDS, lambda kind: report.plot(runs, rules, kind, words, title, window).content
-    )
+    drawn = Plot(report.KINDS, lambda kind: report.draw(runs, found, kind, words, title, window))
     if output is not None:
         drawn.save(output)
     return drawn

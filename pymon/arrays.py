@@ -59,6 +59,13 @@ def conform(rows: pa.Table, table: str, columns: Sequence[str] | None = None) ->
     return pa.Table.from_arrays(arrays, schema=wanted)
 
 
+def text_array(texts: Iterable[str | None]) -> pa.Array:
+    """Make a column of text. A name may hold bytes that are not UTF-8, which Arrow would refuse."""
+    return pa.array(
+        [text and text.encode(errors="backslashreplace") for text in texts], pa.string()
+    )
+
+
 def repeated(value: str | int, count: int) -> pa.Array:
     if isinstance(value, int):
         number = pa.py_buffer(memoryview(array("q", [value])))

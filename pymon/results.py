@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pymon.errors import UsageError
+from pymon.views.page import Block, Text
 
 if TYPE_CHECKING:
     from pymon.job import Job
@@ -58,21 +59,18 @@ class Jobs(list["Job"]):
     """A list of jobs, which prints as the table of `pymon list`."""
 
     def __repr__(self) -> str:
-        from pymon.views import job_table
+        from pymon.views.terminal import Terminal
 
-        if not self:
-            return "There are no recordings."
-        return "\n".join([*job_table.lines(self[:_MOST_JOBS_SHOWN], _TABLE_WIDTH), *self._rest()])
+        return Terminal(_TABLE_WIDTH).render(self._page())
 
     def _repr_html_(self) -> str:
-        from pymon.views import html, job_table
+        from pymon.views import html
 
-        if not self:
-            return html.element("p", repr(self))
-        table = html.table(job_table.rows(self[:_MOST_JOBS_SHOWN]))
-        rest = (html.element("p", text) for text in self._rest())
-        return html.element("div", table, *rest, class_=html.NO_MATHS)
+        return html.notebook_cell(self._page())
 
-    def _rest(self) -> list[str]:
-        more = len(self) - _MOST_JOBS_SHOWN
-        return [f"And {more:,} older ones."] if more > 0 else []
+    def _page(self) -> Iterator[Block]:
+        from pymon.views import job_table
+
+        yield job_table.table(self[:_MOST_JOBS_SHOWN]) if self else Text("There are no recordings.")
+        if (more := len(self) - _MOST_JOBS_SHOWN) > 0:
+            yield Text(f"And {more:,} older ones.")

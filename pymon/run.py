@@ -1,6 +1,6 @@
 """Defines `Run`: one run's tables and its job, whether they came from a recording or a log."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from pymon.arrays import conform, empty_table
 from pymon.errors import UsageError
-from pymon.job import Gpu, Job, Node, PastAttempt
+from pymon.job import Job, Node
 from pymon.schema import TABLES
 
-__all__ = ["Gpu", "Job", "Node", "PastAttempt", "Quality", "Run", "Source"]
+# Receives how much of some work is done, and how much there is if that is known
+Progress = Callable[[int, int | None], None]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Formats figures and lists for people to read, in ASCII, and escapes untrusted text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
 
@@ -87,7 +87,9 @@ def figure(value: float) -> str:
 
 
 def step_time(seconds: float) -> str:
-    """Format with one more digit than `duration`, because a few percent matter here."""
+    """Format with three digits, down to microseconds, because a few percent matter here."""
+    if 0 < seconds < 0.0009995:
+        return f"{seconds * 1e6:.3g}us"
     if seconds >= 99.95:
         return duration(seconds)
     return f"{seconds:.3g}s" if seconds >= 0.9995 else f"{seconds * 1000:.3g}ms"
@@ -95,6 +97,15 @@ def step_time(seconds: float) -> str:
 
 def percent(pct: float) -> str:
     return "<1%" if 0 < pct <= 0.5 else f"{pct:.0f}%"
+
+
+def whole_shares(percents: Mapping[str, float], total: int = 100) -> dict[str, int]:
+    """Round percentages so that they add up to `total`. The largest remainders are rounded up."""
+    whole = {part: int(pct) for part, pct in percents.items()}
+    by_remainder = sorted(percents, key=lambda part: whole[part] - percents[part])
+    for part in by_remainder[: max(total - sum(whole.values()), 0)]:
+        whole[part] += 1
+    return whole
 
 
 def count(number: int, noun: str) -> str:

@@ -10,7 +10,8 @@ from pymon.analysis.model import Attempt, GpuSummary
 from pymon.analysis.series import Series
 from pymon.analysis.spans import Span, hull
 from pymon.arrays import known_max, known_min
-from pymon.run import Node, PastAttempt, Run
+from pymon.job import Node, PastAttempt
+from pymon.run import Run
 
 _SLURM_CLOCK_S = 2.0  # Slurm rounds to seconds, on another machine's clock.
 _START_AND_STOP_S = 5.0  # A sampler may miss this much at each end without it being a gap.

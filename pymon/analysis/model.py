@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pymon import schema
 from pymon.analysis.series import Trace
 from pymon.analysis.spans import Span
-from pymon.arrays import Floats, known_max
+from pymon.arrays import Floats, known_max, known_mean
 from pymon.frames import Frame
 from pymon.job import Job
 
@@ -27,7 +27,7 @@ class GpuHours:
 
     @property
     def total(self) -> float:
-        return float(sum(astuple(self)))
+        return float(sum(vars(self).values()))
 
     @property
     def observed(self) -> float:
@@ -39,7 +39,7 @@ class GpuHours:
 
     @classmethod
     def sum(cls, parts: Iterable["GpuHours | None"]) -> "GpuHours | None":
-        known = [astuple(part) for part in parts if part is not None]
+        known = [vars(part).values() for part in parts if part is not None]
         return cls(*map(sum, zip(*known, strict=True))) if known else None
 
 
@@ -285,6 +285,16 @@ class Divergence:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoggedRate:
+    """A logged rate, such as samples per second, averaged after its warm-up."""
+
+    per_s: float  # The mean of the ranks that logged it
+    ranks: int  # How many logged values of their own
+    gpus: int
+    power_w: float | None  # Of all the GPUs meanwhile
+
+
+@dataclass(frozen=True, kw_only=True)
 class Training:
     steps: int | None = None  # From the first logged step to the last, each counted once
     steps_redone: int | None = None
@@ -318,11 +328,18 @@ class Summary:
     idle_in: tuple[Place, ...] = ()  # Costliest first
     idle_stacks: IdleStacks | None = field(default=None, compare=False, repr=False)
     training: Training | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # From `log_params`
+    rates: Mapping[str, LoggedRate] = field(default_factory=dict, hash=False)  # By metric
     tasks: tuple["Summary", ...] = ()
 
     @property
     def label(self) -> str:
         return self.job.id if self.job else self.path.name if self.path else "stdin"
+
+    @property
+    def paths(self) -> list[Path]:
+        """List the directories or the log that this was made from."""
+        return [part.path for part in self.tasks or (self,) if part.path]
 
     @property
     def run_time_s(self) -> float | None:
@@ -332,6 +349,10 @@ class Summary:
         if self.attempts:
             return sum(attempt.elapsed_s for attempt in self.attempts)
         return (self.job and self.job.elapsed_s) or (self.span and self.span.seconds) or None
+
+    def mean_of_gpus(self, figure: str) -> float | None:
+        """Average a field of the GPUs' summaries, by the time for which each was observed."""
+        return known_mean((getattr(gpu, figure), gpu.observed_s) for gpu in self.gpus)
 
     def gpus_in(self, attempt: int) -> list[GpuSummary]:
         return [gpu for gpu in self.gpus if attempt in gpu.attempts]

@@ -260,6 +260,13 @@ class Trace:
         totals = running_total(np.where(known > 0, values, 0.0) * known)
         return cls(times[order], totals[rows], running_total(known)[rows])
 
+    def coarse(self) -> "Trace":
+        """Keep a quarter of the points, and those on each side of a gap."""
+        at_gap = (np.diff(self.known_s) == 0) & (np.diff(self.times) > 0)
+        kept = np.append(at_gap, True) | np.append(True, at_gap)
+        kept[::4] = True
+        return Trace(self.times[kept], self.value[kept], self.known_s[kept])
+
     def totals(self, edges: Floats) -> tuple[Floats, Floats]:
         """Give the value's integral and the known time, between each edge and the next."""
         return (

@@ -37,3 +37,9 @@ def differing(runs: Sequence[Settings]) -> list[str]:
         for name in names
         if any(name not in own or own[name] != recorded[0].get(name) for own in recorded)
     ]
+
+
+def shared_settings(runs: Sequence[Settings]) -> dict[str, Any]:
+    """Give the settings on which all the runs that recorded any agree."""
+    first, varying = next(filter(None, runs), {}), differing(runs)
+    return {name: value for name, value in first.items() if name not in varying}

@@ -10,9 +10,11 @@ from pymon.analysis.findings.case import Case
 from pymon.analysis.host import concurrent_usage, host_usage, sequential_usage
 from pymon.analysis.model import DataQuality, GpuHours, GpuSummary, HostUsage, Summary
 from pymon.analysis.rules import Rules
+from pymon.analysis.settings import read_settings, shared_settings
 from pymon.analysis.spans import hull, merged
 from pymon.analysis.stacks import read_marks
 from pymon.analysis.survey import Survey, data_quality, unobserved_gpus
+from pymon.analysis.throughput import measure_rates
 from pymon.analysis.training import TrainingLog, training_of
 from pymon.arrays import known_max, known_sum
 from pymon.job import Job
@@ -20,10 +22,12 @@ from pymon.run import Run
 from pymon.words import natural_order
 
 
-def summarize_all(runs: Iterable[Run], rules: Rules | None = None) -> Summary:
+def summarize_all(
+    runs: Iterable[Run], rules: Rules | None = None, rate: str | None = None
+) -> Summary:
     """Summarise what `load_all` returns: a job, an array's tasks or a job's components."""
     rules = rules or Rules()
-    return combine([summarize(run, rules) for run in runs], rules)
+    return combine([summarize(run, rules, rate) for run in runs], rules)
 
 
 def combine(summaries: Sequence[Summary], rules: Rules) -> Summary:
@@ -33,8 +37,11 @@ def combine(summaries: Sequence[Summary], rules: Rules) -> Summary:
     return diagnose_tasks(_merged_figures(summaries), rules.limits)
 
 
-def summarize(run: Run, rules: Rules | None = None) -> Summary:
-    """Compute a run's figures, findings and verdict. `rules` holds the site's settings."""
+def summarize(run: Run, rules: Rules | None = None, rate: str | None = None) -> Summary:
+    """Compute a run's figures, findings and verdict.
+
+    `rules` holds the site's settings, and `rate` names a logged metric to average for `compare`.
+    """
     rules = rules or Rules()
     logged = TrainingLog(run)
     survey = Survey(run, rules.limits, logged.steps)
@@ -70,8 +77,10 @@ def summarize(run: Run, rules: Rules | None = None) -> Summary:
         host=host_usage(run.job, survey.hosts),
         energy_wh=_energy_wh(survey.gpus),
         training=training,
+        settings=read_settings(run),
         quality=replace(quality, notes=(*quality.notes, *rules.problems)),
     )
+    figures = replace(figures, rates=measure_rates(run, figures, rate))
     hosts = {host.whole.node: host for host in survey.hosts}
     launchers = {node.launch for node in run.nodes}
     case = Case(
@@ -114,6 +123,7 @@ def _merged_figures(tasks: Sequence[Summary]) -> Summary:
         host=_host(tasks, is_array=job is None or job.array_job_id is not None),
         energy_wh=known_sum(task.energy_wh for task in tasks),
         quality=_quality([task.quality for task in tasks]),
+        settings=shared_settings([task.settings for task in tasks]),
         tasks=tuple(tasks),
     )
 

@@ -36,7 +36,8 @@ from pymon.analysis.stacks import NodeSamples, SamplesByNode
 from pymon.analysis.thresholds import Thresholds
 from pymon.analysis.training import Steps
 from pymon.arrays import known_max, numbers
-from pymon.run import Gpu, Node, Run
+from pymon.job import Gpu, Node
+from pymon.run import Run
 from pymon.words import count, duration, listing, natural_order
 
 

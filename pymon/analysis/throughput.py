@@ -1,18 +1,15 @@
 """Turns a rate that a run logged, such as samples per second, into the whole job's throughput."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from pymon.analysis.model import Summary
+from pymon.analysis.metrics import Curve, curves_of_every_rank
+from pymon.analysis.model import LoggedRate, Summary
 from pymon.analysis.spans import Span
-from pymon.analysis.training import Curve, mean_power_w
-from pymon.arrays import floats, repeated
+from pymon.analysis.training import mean_power_w
 from pymon.run import Run
 
 _WORK = "sample|token|tok|image|img|example|frame|sequence|seq"
@@ -20,7 +17,7 @@ _RATE = re.compile(rf"({_WORK})s?[_/ ](per[_ ])?s(ec(ond)?)?$|throughput$", re.I
 _WARM = 0.9  # Warm-up ends with the first value that reaches this share of the later median.
 
 
-class Rate(NamedTuple):
+class Throughput(NamedTuple):
     per_s: float
     energy_j: float | None  # For each sample, token or whatever the rate counts
     ranks_added: int  # How many ranks' rates were added up
@@ -38,41 +35,33 @@ def unit_of(metric: str) -> str:
     return found[0].lower() if found else "sample"
 
 
-def rate_of(run: Run, summary: Summary, metric: str, per: str = "rank") -> Rate | None:
-    """Average a logged rate after its warm-up. `per` says whose it is: a rank's, GPU's or job's."""
-    attempts = _curves(run, metric)
-    if not attempts:
-        return None
-    attempt = max(attempts, key=lambda n: (max(len(curve.time) for curve in attempts[n]), n))
-    curves, gpus = attempts[attempt], summary.gpus_in(attempt)
-    rates, spans = zip(*map(_steady, curves), strict=True)
-    added = len(rates) if per == "rank" and not _are_copies(curves) else 1
-    count = ((run.job and run.job.gpus) or len(gpus)) if per == "gpu" else added
-    if (per_s := float(np.mean(rates)) * count) <= 0:
-        return None
-    span = max(spans, key=lambda span: span.seconds)
-    watts = mean_power_w(run, gpus, *span)
-    return Rate(per_s, None if watts is None else watts / per_s, added)
+def measure_rates(run: Run, summary: Summary, named: str | None) -> dict[str, LoggedRate]:
+    """Average the named metric, and for an array's task also any that a sweep may be ranked by."""
+    logged = [metric.name for metric in summary.training.metrics] if summary.training else []
+    is_task = run.job is not None and run.job.array_job_id is not None
+    names = [name for name in logged if name == named or (is_task and likely_rate([name]))]
+    rates = {}
+    for name, attempts in curves_of_every_rank(run, names).items():
+        attempt = max(attempts, key=lambda n: (max(len(curve.time) for curve in attempts[n]), n))
+        curves, gpus = attempts[attempt], summary.gpus_in(attempt)
+        means, spans = zip(*map(_steady, curves), strict=True)
+        rates[name] = LoggedRate(
+            per_s=float(np.mean(means)),
+            ranks=1 if _are_copies(curves) else len(curves),
+            gpus=(run.job and run.job.gpus) or len(gpus),
+            power_w=mean_power_w(run, gpus, *max(spans, key=lambda span: span.seconds)),
+        )
+    return rates
 
 
-def _curves(run: Run, metric: str) -> dict[int, list[Curve]]:
-    """Read the metric's curve from each rank, by attempt."""
-    found = defaultdict(list)
-    wanted = repeated(metric.encode(errors="replace").decode(), 1)
-    numeric = ("time", "attempt", "rank", "value", "step")
-    by_node: dict[str | None, list[pa.Table]] = defaultdict(list)
-    for node, rows in run.scan_parts("metrics", ["name", *numeric]):
-        by_node[node].append(rows.filter(pc.is_in(rows["name"], value_set=wanted)))
-    for own in map(pa.concat_tables, by_node.values()):
-        time, attempt, rank, value, step = (floats(own[c]) for c in numeric)
-        known = np.flatnonzero(~np.isnan(time + value))
-        known = known[np.argsort(time[known], kind="stable")]
-        attempt, rank = np.nan_to_num(attempt[known]), np.nan_to_num(rank[known], nan=-1)
-        for number in np.unique(attempt):
-            for each in np.unique(rank[attempt == number]):
-                places = known[(attempt == number) & (rank == each)]
-                found[int(number)].append(Curve(time[places] / 1000, value[places], step[places]))
-    return found
+def throughput_of(summary: Summary, metric: str, per: str) -> Throughput | None:
+    """Give the whole job's rate. `per` says whose the logged one is: a rank's, GPU's or job's."""
+    if (rate := summary.rates.get(metric)) is None:
+        return None
+    added = rate.ranks if per == "rank" else 1
+    if (per_s := rate.per_s * (rate.gpus if per == "gpu" else added)) <= 0:
+        return None
+    return Throughput(per_s, None if rate.power_w is None else rate.power_w / per_s, added)
 
 
 def _steady(curve: Curve) -> tuple[float, Span]:

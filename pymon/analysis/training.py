@@ -6,21 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymon.analysis.metrics import FEWEST_NANS, LOSS, Curve, best_rank_per_metric
 from pymon.analysis.model import Divergence, GpuSummary, Metric, Redone, Training
 from pymon.analysis.spans import Span
-from pymon.analysis.writers import FEWEST_NANS, LOSS, telling_writers
 from pymon.arrays import Flags, Floats, Indices
 from pymon.run import Run
 
 # With more steps than this to each timestamp, the output was buffered and the times are not the
 # steps' own. That stops mattering once there are this many timestamps.
 _BUFFERED_STEPS, _ENOUGH_TIMESTAMPS = 1.5, 1000
-
-
-class Curve(NamedTuple):
-    time: Floats
-    values: Floats
-    step: Floats  # NaN where none was given
 
 
 class Steps(NamedTuple):
@@ -147,7 +141,7 @@ def _read(run: Run) -> tuple[dict[str, Curve], dict[int, _Counter]]:
     """Read the curves and step counters. In each attempt, use one rank's rows for each."""
     parts: dict[str, dict[int, Curve]] = defaultdict(dict)
     counters: dict[int, _Counter] = {}
-    for attempt, names, (time, step, value, codes) in telling_writers(run):
+    for attempt, names, (time, step, value, codes) in best_rank_per_metric(run):
         stepped = np.flatnonzero(~np.isnan(step + time))
         if len(stepped):
             stepped = stepped[_on_main_count(time[stepped], step[stepped], codes[stepped])]

@@ -8,21 +8,19 @@ import click
 
 from pymon import logs
 from pymon.cli.options import (
-    STDOUT,
     complete_job,
     jobs_option,
-    kind_of,
     load_runs,
     location_options,
     log_options,
     not_empty,
     output_option,
-    progress_bar,
-    site_rules,
+    summarize,
     title_option,
-    writing,
 )
+from pymon.cli.output import STDOUT, kind_of, writing
 from pymon.errors import UsageError
+from pymon.job_spec import JobSpec
 from pymon.logs.options import LogOptions
 
 _FORMATS = ("html", "csv", "png", "svg", "pdf")
@@ -98,33 +96,30 @@ def compare_command(
     to = to or (output and kind_of(output, _FORMATS))
     if to and not output:
         output = STDOUT if to == "csv" else f"pymon-compare.{to}"
-    loaded = [load_runs(job, cluster, root, log, strict=False) for job in jobs]
 
-    from pymon.views.comparison import compare_jobs
+    from pymon.analysis.comparison import compare_jobs
+    from pymon.views import comparison as view
     from pymon.views.terminal import Terminal
 
-    with progress_bar("Analysing") as progress:
-        comparison = compare_jobs(
-            loaded,
-            site_rules(),
-            weak=weak,
-            throughput=throughput,
-            sort=sort,
-            reverse=reverse,
-            rate_per=rate_per,
-            progress=progress,
-        )
+    specs = [JobSpec(job, cluster, root, log) for job in jobs]
+    overlaid = [*map(load_runs, specs)] if to == "html" else []
+    summaries = [summarize(spec, throughput) for spec in specs]
+    comparison = compare_jobs(
+        summaries, weak=weak, throughput=throughput, sort=sort, reverse=reverse, rate_per=rate_per
+    )
     if to and output:
-        with writing(output, (run.path for runs in loaded for run in runs)) as file:
+        with writing(output, (path for summary in summaries for path in summary.paths)) as file:
             if to == "csv":
                 from pymon.exporters.tables import write_csv
 
-                write_csv([comparison.to_arrow()], file)
+                write_csv([view.to_arrow(comparison)], file)
             elif to == "html":
-                file.write(comparison.to_html(title).encode())
+                file.write(view.to_html(comparison, overlaid, title).encode())
             else:
-                file.write(comparison.to_image(to, title))
+                file.write(view.to_image(comparison, to, title))
     if output != STDOUT:
         terminal = Terminal.of(sys.stdout)
         terminal = replace(terminal, width=max(terminal.width, shutil.get_terminal_size().columns))
-        click.echo(comparison.to_json() if as_json else comparison.to_text(terminal, limit))
+        click.echo(
+            view.to_json(comparison) if as_json else view.to_text(comparison, terminal, limit)
+        )

@@ -7,9 +7,10 @@ import click
 
 from pymon.doctor import examine
 from pymon.doctor.check import Check
-from pymon.views.terminal import Page, Terminal
+from pymon.views.page import Field, Style
+from pymon.views.terminal import Terminal
 
-_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red", "skipped": ""}
+_STYLES: dict[str, Style] = {"ok": "good", "warning": "doubt", "fault": "bad", "skipped": ""}
 
 
 @click.command("doctor")
@@ -41,8 +42,7 @@ def doctor_command(context: click.Context, user: str | None, as_json: bool) -> N
 
 
 def _show(check: Check) -> None:
-    page = Page(Terminal.of(sys.stdout))
-    page.field(check.status, check.detail, label_style=_COLOURS[check.status])
+    fields = [Field(check.status, check.detail, label_style=_STYLES[check.status])]
     if check.fix:
-        page.field("", f"Fix: {check.fix}")
-    click.echo(page)
+        fields.append(Field("", f"Fix: {check.fix}"))
+    click.echo(Terminal.of(sys.stdout).render(fields))

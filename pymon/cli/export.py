@@ -6,20 +6,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pymon.cli.options import (
-    STDOUT,
-    job_argument,
-    kind_of,
+    job_or_log,
     load_runs,
-    location_options,
-    log_options,
     not_empty,
     output_option,
-    site_rules,
-    writing,
 )
+from pymon.cli.output import STDOUT, kind_of, writing
 from pymon.errors import UsageError
 from pymon.exporters import FILE_FORMATS, OPTIONS, TRACKERS, exporter
-from pymon.logs.options import LogOptions
+from pymon.job_spec import JobSpec, site_rules
 from pymon.recording import layout
 from pymon.schema import TABLES
 from pymon.words import printable
@@ -29,7 +24,6 @@ if TYPE_CHECKING:
 
 
 @click.command("export")
-@job_argument
 @click.option(
     "--to", type=click.Choice([*FILE_FORMATS, *TRACKERS]), help="[default: from -o's extension]"
 )
@@ -50,18 +44,14 @@ if TYPE_CHECKING:
     help="For wandb and comet.  [default: WANDB_PROJECT or COMET_PROJECT_NAME, or pymon]",
 )
 @click.option("--offline", is_flag=True, help="For wandb and comet: write a run to upload later.")
-@location_options
-@log_options
+@job_or_log
 def export_command(
-    job: str | None,
+    spec: JobSpec,
     to: str | None,
     table: str | None,
     output: str | None,
     project: str | None,
     offline: bool,
-    cluster: str | None,
-    root: str | None,
-    log: LogOptions,
 ) -> None:
     """Write a job as one CSV or Parquet file, or for TensorBoard, Weights & Biases or Comet."""
     to = to or kind_of(output or STDOUT, tuple(FILE_FORMATS))
@@ -69,13 +59,13 @@ def export_command(
     _check_options(to, given)
     if to in TRACKERS:
         tracker = exporter(to)(**{name: given[name] for name in OPTIONS[to]})
-        _send(tracker, load_runs(job, cluster, root, log))
+        _send(tracker, load_runs(spec))
         return
     from pymon.exporters.tables import rows_of
 
-    runs, table = load_runs(job, cluster, root, log), table or "gpu"
+    runs, table = load_runs(spec), table or "gpu"
     first = runs[0]
-    name = job if len(runs) > 1 and job else first.job.id if first.job else None
+    name = str(spec.job) if len(runs) > 1 and spec.job else first.job.id if first.job else None
     name = name or (first.path.stem if first.path else "stdin")
     default = STDOUT if to == "csv" else f"pymon-{layout.safe_name(name)}-{table}.{to}"
     with writing(output or default, (run.path for run in runs)) as file:
@@ -98,7 +88,7 @@ def _send(tracker: Any, runs: Sequence["Run"]) -> None:
     from pymon.analysis.summarize import summarize
     from pymon.exporters.tracking import Export
     from pymon.views.document import to_document
-    from pymon.views.text import to_text
+    from pymon.views.summary import to_text
 
     last_answer = None
     for run in runs:

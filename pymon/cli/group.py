@@ -14,27 +14,34 @@ from pymon.errors import PymonError
 from pymon.words import printable
 
 # Each command's module, which defines `<name>_command` and is imported only to run it
-_COMMANDS = {
-    "summary": ("viewing", "Say where a job's GPU-hours went, and what to change."),
-    "plot": ("plot", "Write a job's report as a page or a figure."),
-    "watch": ("viewing", "Follow a job live."),
-    "top": ("top", "Show the running jobs, the most wasteful first."),
-    "compare": ("compare", "Compare runs: did a change help, and does the job scale?"),
-    "trace": ("trace", "Say where a profiler trace's time went."),
-    "usage": ("usage", "Add up many jobs, and rank them by lost GPU-hours."),
-    "list": ("recordings", "List your recorded jobs, newest first."),
-    "path": ("recordings", "Print the directory that holds a job's Parquet files."),
-    "attach": ("in_job", "Record a running Slurm job, without the plugin."),
-    "run": ("in_job", "Run a command and record it, with or without Slurm."),
-    "mark": ("in_job", "Label this moment on the job's timeline."),
-    "params": ("in_job", "Record the job's settings, for `pymon compare`."),
-    "tee": ("in_job", "Pass a pipe through, and record metrics from its lines."),
-    "export": ("export", "Write a job as CSV or Parquet, or for TensorBoard, W&B or Comet."),
-    "import": ("importing", "Add what a job logged to its recording, or convert GPU logs."),
-    "seal": ("recordings", "Turn into Parquet whatever ended jobs have left as journals."),
-    "prune": ("prune", "Remove old recordings."),
-    "doctor": ("doctor", "Check this site's install, and give the fix for each fault."),
+_SECTIONS = {
+    "Everyday": {
+        "summary": ("viewing", "Say where a job's GPU-hours went, and what to change."),
+        "plot": ("viewing", "Write a job's report as a page or a figure."),
+        "watch": ("viewing", "Follow a job live."),
+        "top": ("top", "Show the running jobs, the most wasteful first."),
+        "compare": ("compare", "Compare runs: did a change help, and does the job scale?"),
+        "trace": ("trace", "Say where a profiler trace's time went."),
+        "usage": ("usage", "Add up many jobs, and rank them by lost GPU-hours."),
+        "list": ("recordings", "List your recorded jobs, newest first."),
+        "path": ("recordings", "Print the directory that holds a job's Parquet files."),
+        "export": ("export", "Write a job as CSV or Parquet, or for TensorBoard, W&B or Comet."),
+        "import": ("importing", "Add what a job logged to its recording, or convert GPU logs."),
+    },
+    "Inside a job": {
+        "attach": ("in_job", "Record a running Slurm job, without the plugin."),
+        "run": ("in_job", "Run a command and record it, with or without Slurm."),
+        "mark": ("in_job", "Label this moment on the job's timeline."),
+        "params": ("in_job", "Record the job's settings, for `pymon compare`."),
+        "tee": ("in_job", "Pass a pipe through, and record metrics from its lines."),
+    },
+    "For admins": {
+        "doctor": ("doctor", "Check this site's install, and give the fix for each fault."),
+        "prune": ("prune", "Remove old recordings."),
+        "seal": ("recordings", "Turn into Parquet whatever ended jobs have left as journals."),
+    },
 }
+_COMMANDS = {name: about for section in _SECTIONS.values() for name, about in section.items()}
 _NEED_NUMPY = ("summary", "plot", "watch", "top", "compare", "trace", "usage", "export", "import")
 
 
@@ -58,6 +65,12 @@ class _LazyGroup(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(n.ljust(width), text) for n, (_, text) in commands.items()])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

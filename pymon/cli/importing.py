@@ -11,22 +11,21 @@ import click
 
 from pymon import logs, store, words
 from pymon.cli.options import (
+    DECIMAL_MARKS,
     complete_job,
-    load_log,
+    disable_arrow_signals,
     location_options,
     log_options,
     not_empty,
-    progress_bar,
 )
+from pymon.cli.output import progress_bar
 from pymon.errors import PymonError, UsageError
 from pymon.logs.options import LogOptions
-from pymon.number_text import COMMA, POINT
 from pymon.words import printable
 
 if TYPE_CHECKING:
     from pymon.importing.adding import Outcome, Result
-
-_DECIMAL_MARKS = {"point": POINT, "comma": COMMA}
+    from pymon.run import Run
 
 
 def _parse_zone(
@@ -74,7 +73,7 @@ def _parse_zone(
 )
 @click.option(
     "--decimal-mark",
-    type=click.Choice(list(_DECIMAL_MARKS)),
+    type=click.Choice(list(DECIMAL_MARKS)),
     help="With point, 1,234 in the output is 1234. With comma, it is 1.234.",
 )
 @location_options
@@ -134,7 +133,7 @@ def import_command(
     from pymon.importing.output import Patterns
 
     recordings = store.find(job, cluster=cluster, root=root)
-    options = Patterns(patterns, _DECIMAL_MARKS.get(decimal_mark or ""), zone)
+    options = Patterns(patterns, DECIMAL_MARKS.get(decimal_mark or ""), zone)
     with progress_bar("Reading") as progress:
         given = [Path(path).expanduser() for path in paths]
         result = add_files(given, recordings, options, progress)
@@ -177,13 +176,19 @@ def _what_was_added(outcome: "Outcome") -> str:
 
 
 def _convert_logs(paths: tuple[str, ...], output: str, log: LogOptions) -> None:
+    from pymon.logs.reading import read_log
     from pymon.store.importing import check_target, write_imported
+
+    def read(path: str) -> "Run":
+        disable_arrow_signals()
+        with progress_bar("Reading", in_bytes=True) as progress:
+            return read_log(path, log, progress)
 
     if paths.count(logs.STDIN) > 1 or len({Path(path).resolve() for path in paths}) < len(paths):
         raise UsageError("A log is given twice, so its samples would count twice. Give it once.")
     directory = Path(output).expanduser()
     check_target(directory)
-    result = write_imported((load_log(path, log) for path in paths), directory, len(paths) > 1)
+    result = write_imported(map(read, paths), directory, len(paths) > 1)
     lines = [*result.notes]
     if result.skipped_lines:
         lines.insert(0, f"Skipped {words.count(result.skipped_lines, 'unreadable line')}.")

@@ -11,15 +11,12 @@ import click
 
 from pymon import interval, training
 from pymon.cli import block_signals
-from pymon.cli.options import not_empty
+from pymon.cli.options import DECIMAL_MARKS, not_empty
 from pymon.errors import UsageError
-from pymon.number_text import COMMA, POINT
 from pymon.slurm import environment
 from pymon.wrapper.command import fill_closed_streams, say
 
 _Command = Callable[..., None]
-
-_DECIMAL_MARKS = {"point": POINT, "comma": COMMA}
 
 
 def _parse_interval(context: click.Context, parameter: click.Parameter, text: str) -> int:
@@ -221,7 +218,7 @@ class _TeeCommand(click.Command):
 )
 @click.option(
     "--decimal-mark",
-    type=click.Choice(list(_DECIMAL_MARKS)),
+    type=click.Choice(list(DECIMAL_MARKS)),
     help="With point, 1,234 is 1234. With comma, it is 1.234.",
 )
 def tee_command(patterns: tuple[str, ...], decimal_mark: str | None = None) -> None:
@@ -236,7 +233,7 @@ def tee_command(patterns: tuple[str, ...], decimal_mark: str | None = None) -> N
     try:
         from pymon.training.tee import Recorder
 
-        record = Recorder(patterns, _DECIMAL_MARKS.get(decimal_mark or ""), say).feed
+        record = Recorder(patterns, DECIMAL_MARKS.get(decimal_mark or ""), say).feed
     except UsageError as error:
         _refuse(str(error))
         sys.exit(error.exit_code)

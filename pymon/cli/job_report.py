@@ -116,8 +116,8 @@ def _summarize(recordings: list[Recording], config: Config, to_file: bool) -> tu
     from pymon.store.overlaps import each_gpu_once
     from pymon.store.reading import read_as_it_is
     from pymon.views import content
+    from pymon.views.summary import to_text
     from pymon.views.terminal import Terminal
-    from pymon.views.text import to_text
 
     summary = summarize_all(each_gpu_once([*map(read_as_it_is, recordings)]), Rules.of_site(config))
     # The courier does not know the user's locale, so a file gets ASCII.

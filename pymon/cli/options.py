@@ -1,30 +1,40 @@
-"""Defines the arguments and options that commands share, and loads or writes what they name."""
+"""Defines the arguments and options that commands share, and loads what they name."""
 
 import functools
 import os
 import re
 import shlex
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from click.shell_completion import CompletionItem
 
-from pymon import api, logs, store
+from pymon import logs, store
+from pymon.cli.output import progress_bar
 from pymon.config import expand, load_config
 from pymon.errors import PymonError, UsageError
 from pymon.interval import parse_interval
+from pymon.job_spec import JobSpec
+from pymon.limits import affordable_workers
 from pymon.logs.options import DATE_ORDERS, MAX_GPUS, LogOptions
+from pymon.number_text import COMMA, POINT
 from pymon.words import printable
+
+if TYPE_CHECKING:
+    from pymon.analysis.model import Summary
+    from pymon.run import Run
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 _MAX_COMPLETIONS = 200
-_UNIT_S = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+_MOST_WORKERS = 8  # A summary is usually made on a login node.
+_UNIT_S = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+_AMOUNT = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]{{1,9}})?) ?({'|'.join(_UNIT_S)}) ?")
+_CLOCK = re.compile(r"([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])")
+DECIMAL_MARKS = {"point": POINT, "comma": COMMA}
 
 
 def not_empty(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
@@ -111,29 +121,34 @@ def location_options(command: _Command) -> _Command:
     return cluster(root(command))
 
 
-def parse_age(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    """Convert an age such as `30d`, or a local date such as `2026-01-31`, to Unix seconds."""
-    if text is None:
+def seconds_in(text: str) -> float | None:
+    """Convert `90s`, `1h30m`, `30d` or `1:30:00`. A bare number, in no clear unit, gives None."""
+    spelled = _CLOCK.sub(r"\1h\2m\3s", text)
+    if not spelled or _AMOUNT.sub("", spelled):
         return None
-    if age := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)([shdwy]|min)", text):
-        return max(time.time() - float(age[1]) * _UNIT_S[age[2]], 86400.0)
-    try:
+    return sum(float(number) * _UNIT_S[unit] for number, unit in _AMOUNT.findall(spelled))
+
+
+def duration(text: str) -> float:
+    """Convert an option's length of time to seconds."""
+    if (seconds := 0.0 if text == "0" else seconds_in(text)) is None:
+        raise click.BadParameter(
+            f"{text!r} is not a length of time. Write one like 90s, 1h30m or 1:30:00."
+        )
+    return seconds
+
+
+def age(text: str) -> float:
+    """Convert an option's time ago, or a local date such as `2026-01-31`, to Unix seconds."""
+    # A bare m is refused: taking months for minutes would make `prune` delete everything.
+    if (seconds := seconds_in(text)) is not None and not re.search("m(?!in)|:", text):
+        return max(time.time() - seconds, 86400.0)
+    with suppress(ValueError, OverflowError):
         if "-" in text:
             return max(datetime.fromisoformat(text).timestamp(), 86400.0)
-    except (ValueError, OverflowError):
-        pass
-    # A bare m is refused: taking months for minutes would make `prune` delete everything.
     raise click.BadParameter(
         f"{text!r} is not an age or a date. Write one like 90d, 12h, 30min, 4w, 1y or 2026-01-31."
     )
-
-
-if TYPE_CHECKING:
-    from pymon.analysis.rules import Rules
-    from pymon.run import Run
-
-STDOUT = "-"
-_BAR_AFTER_S = 0.5
 
 
 def log_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -170,33 +185,45 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_options
 
 
-def load_runs(
-    job: str | None, cluster: str | None, root: str | None, log: LogOptions, strict: bool = True
-) -> list["Run"]:
-    """Load a job or a log. If `strict`, refuse log options with a job."""
-    has_options = log != LogOptions()
-    if job is None and (has_options or logs.stdin_holds_a_log()):
-        job = logs.STDIN
-    if job is not None and logs.is_log(job):
-        return [load_log(job, log)]
-    _disable_arrow_signals()
-    runs = api.load_all(job, cluster=cluster, root=root)
-    if has_options and strict:
-        raise UsageError(
-            f"{job} is a recording. --columns, --interval, --gpus and --date-order are for logs."
-        )
-    return runs
+def job_or_log(command: Callable[..., None]) -> Callable[..., None]:
+    """Add JOB, where to look for it, and how to read a log. The command receives a `JobSpec`."""
+
+    @job_argument
+    @location_options
+    @log_options
+    @functools.wraps(command)
+    def with_spec(
+        job: str | None, cluster: str | None, root: str | None, log: LogOptions, **others: Any
+    ) -> None:
+        has_options = log != LogOptions()
+        if job is None and (has_options or logs.stdin_holds_a_log()):
+            job = logs.STDIN
+        if has_options and not logs.is_log(job):
+            store.find(job, cluster=cluster, root=root)  # A mistyped file name gets its own error.
+            raise UsageError(
+                f"{job} is a recording. "
+                "--columns, --interval, --gpus and --date-order are for logs."
+            )
+        command(JobSpec(job, cluster, root, log), **others)
+
+    return with_spec
 
 
-def load_log(path: str, log: LogOptions) -> "Run":
-    from pymon.logs.reading import read_log
-
-    _disable_arrow_signals()
+def load_runs(spec: JobSpec) -> list["Run"]:
+    """Load a job or a log, with a progress bar."""
+    disable_arrow_signals()
     with progress_bar("Reading", in_bytes=True) as progress:
-        return read_log(path, log, progress)
+        return spec.load(progress)
 
 
-def _disable_arrow_signals() -> None:
+def summarize(spec: JobSpec, rate: str | None = None) -> "Summary":
+    """Summarise a job or a log, with a progress bar, and a large array on several cores."""
+    disable_arrow_signals()
+    with progress_bar("Reading", in_bytes=spec.is_log) as progress:
+        return spec.summarize(rate, affordable_workers(_MOST_WORKERS), progress)
+
+
+def disable_arrow_signals() -> None:
     """Disable Arrow's Ctrl-C handler, which aborts the process if its thread cannot start."""
     import pyarrow as pa
 
@@ -215,36 +242,6 @@ def roots_to_read(root: str | None, everyone: bool) -> list[str]:
     return [os.path.abspath(path) for path in (config.root, *others)]
 
 
-def site_rules() -> "Rules":
-    """Return the configured thresholds and advice, with any problems found in the settings."""
-    from pymon.analysis.rules import Rules
-
-    return Rules.of_site(load_config())
-
-
-@contextmanager
-def progress_bar(title: str, in_bytes: bool = False) -> Iterator[Callable[[int, int | None], None]]:
-    """Yield a function that reports progress. A bar appears on a terminal if the work is slow."""
-    show_at = time.monotonic() + _BAR_AFTER_S
-    bar = None
-
-    def update(done: int, total: int | None) -> None:
-        nonlocal bar
-        if bar is None and time.monotonic() > show_at and sys.stderr and sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
-
-            count = progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn()
-            columns = (title, progress.BarColumn(), count, progress.TimeRemainingColumn())
-            bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
-            stack.enter_context(bar).add_task(title, total=total)
-        if bar is not None:
-            bar.update(bar.task_ids[0], completed=done, total=total)
-
-    with ExitStack() as stack:
-        yield update
-
-
 def output_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     kind = click.Path(readable=False)
     return click.option("-o", "--output", metavar="FILE", type=kind, callback=not_empty, help=help)
@@ -253,44 +250,3 @@ def output_option(help: str) -> Callable[[Callable[..., None]], Callable[..., No
 def title_option(command: _Command) -> _Command:
     help = "The title of the page or figure."
     return click.option("--title", metavar="TEXT", callback=not_empty, help=help)(command)
-
-
-def kind_of(output: str, kinds: tuple[str, ...]) -> str:
-    """Choose a format by the file's extension. Standard output gets the first of `kinds`."""
-    kind = kinds[0] if output == STDOUT else Path(output).suffix.lower().removeprefix(".")
-    if kind not in kinds:
-        endings = ", ".join(f".{known}" for known in kinds)
-        raise UsageError(f"Cannot tell the format of {output}. End its name with one of: {endings}")
-    return kind
-
-
-@contextmanager
-def writing(
-    output: str, inputs: Iterable[Path | None] = (), option: str = "-o"
-) -> Iterator[BinaryIO]:
-    """Open the output. A file is written atomically, and never over or among the `inputs`."""
-    if output == STDOUT:
-        yield sys.stdout.buffer
-        return
-    path = Path(output).expanduser()
-    is_stream = path.exists() and not path.is_file() and not path.is_dir()
-    path = path if is_stream else path.resolve()
-    for read in map(Path.resolve, filter(None, inputs)):
-        if path == read or (path.parent.parent == read and path.suffix == ".parquet"):
-            raise UsageError(f"{output} would overwrite or add to the data being read. Change -o.")
-    temporary = path if is_stream else path.with_name(f".pymon-{os.urandom(4).hex()}")
-    try:
-        with temporary.open("wb") as file:
-            yield file
-        if not is_stream:
-            temporary.replace(path)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        reason = error.strerror or error
-        raise PymonError(f"{output} cannot be written: {reason}. Change {option}.") from None
-    finally:
-        if not is_stream:
-            with suppress(OSError):
-                temporary.unlink()
-    click.echo(f"Wrote {printable(output)}", err=True)

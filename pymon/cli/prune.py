@@ -5,7 +5,7 @@ from collections import Counter
 
 import click
 
-from pymon.cli.options import location_options, parse_age, roots_to_read
+from pymon.cli.options import age, location_options, roots_to_read
 from pymon.config import expand, load_config
 from pymon.errors import PymonError, UsageError
 from pymon.store.pruning import prune_everyone, prune_own
@@ -24,7 +24,7 @@ _LEFT = {
     "before_s",
     required=True,
     metavar="AGE",
-    callback=parse_age,
+    type=age,
     help="Remove jobs that ended before this age or date: 90d, 1y or 2026-01-31.",
 )
 @click.option(

@@ -10,11 +10,14 @@ from typing import Any
 import click
 
 from pymon import limits, store
-from pymon.cli.options import job_argument, location_options, progress_bar, site_rules
+from pymon.cli.options import job_argument, location_options
+from pymon.cli.output import progress_bar
 from pymon.config import expand, load_config
 from pymon.errors import PymonError
+from pymon.job_spec import site_rules
 from pymon.store.description import Recording
 from pymon.views import job_table
+from pymon.views.terminal import Terminal
 from pymon.words import iso_time, printable
 
 _FORMAT_VERSION = 1
@@ -48,8 +51,10 @@ def list_command(limit: int | None, as_json: bool, cluster: str | None, root: st
     elif recordings:
         on_terminal = sys.stdout is not None and sys.stdout.isatty()
         width = shutil.get_terminal_size().columns if on_terminal else _PIPED_WIDTH
-        header, *rows = job_table.lines([each.job for each in recordings], width, verdicts)
-        click.echo("\n".join([click.style(header, bold=True), *rows]))
+        table = job_table.table([each.job for each in recordings], verdicts)
+        click.echo(
+            Terminal(width, color=on_terminal and Terminal.of(sys.stdout).color).render([table])
+        )
         if len(found) > len(recordings):
             click.echo("There are older jobs. `pymon list --limit 0` shows them all.", err=True)
     else:
@@ -69,11 +74,13 @@ def _verdicts(recordings: list[Recording]) -> list[dict[str, Any]]:
         return found
     try:
         limits.require_address_space()
-        from pymon.usage.verdicts import verdicts
+        from pymon.summaries.own import summarize_listed
 
         with progress_bar("Reading jobs") as progress:
-            for verdict in verdicts(recordings, site_rules()):
-                found.append(verdict)
+            for summary in summarize_listed(recordings, site_rules()):
+                util = summary and summary.mean_of_gpus("util_mean_pct")
+                verdict = summary and summary.verdict
+                found.append({"util_mean_pct": util and round(util, 3), "verdict": verdict})
                 progress(len(found), len(recordings))
     except Exception as error:
         if not limits.is_shortage(error):

@@ -6,8 +6,10 @@ import sys
 
 import click
 
-from pymon.cli.options import location_options, not_empty, roots_to_read, site_rules, writing
+from pymon.cli.options import location_options, not_empty, roots_to_read
+from pymon.cli.output import writing
 from pymon.errors import UsageError
+from pymon.job_spec import site_rules
 
 _THIS_NODE = "."
 
@@ -58,7 +60,7 @@ def top_command(
     running = RunningJobs(roots, everyone, cluster, limits, lists_unrecorded=is_own_view)
 
     def take() -> Snapshot:
-        return views.on_node(running.snapshot(), node) if node else running.snapshot()
+        return running.snapshot().on_node(node) if node else running.snapshot()
 
     if prometheus:
         from pymon.exporters.prometheus import to_text

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from pymon import traces
-from pymon.cli.options import progress_bar
+from pymon.cli.output import progress_bar
 from pymon.errors import TraceError
 from pymon.words import printable
 

@@ -7,19 +7,10 @@ from datetime import datetime
 
 import click
 
-from pymon.cli.options import (
-    STDOUT,
-    kind_of,
-    location_options,
-    output_option,
-    parse_age,
-    progress_bar,
-    roots_to_read,
-    site_rules,
-    title_option,
-    writing,
-)
+from pymon.cli.options import age, location_options, output_option, roots_to_read, title_option
+from pymon.cli.output import STDOUT, kind_of, progress_bar, writing
 from pymon.errors import UsageError
+from pymon.job_spec import site_rules
 from pymon.limits import affordable_workers
 
 _GROUPINGS = ("user", "account", "partition", "gpu-model", "finding", "job", "month")
@@ -51,14 +42,14 @@ def _default_since(by: str | None) -> float:
 @click.option(
     "--since",
     metavar="AGE",
-    callback=parse_age,
+    type=age,
     help="Count jobs that ended after this age or date: 30d, 12h or 2026-01-31.  "
     "[default: 30d; by month, 12 months]",
 )
 @click.option(
     "--until",
     metavar="AGE",
-    callback=parse_age,
+    type=age,
     help="Count jobs that ended before this age or date.",
 )
 @click.option(

@@ -6,7 +6,7 @@ from functools import partial
 from pymon import dcgm
 from pymon.config import load_config
 from pymon.doctor.check import Check
-from pymon.run import Gpu
+from pymon.job import Gpu
 
 _check = partial(Check, "dcgm")
 # NVML gives NVLink traffic itself, and many GPUs have no NVLink.

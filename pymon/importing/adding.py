@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -14,14 +14,13 @@ from pymon.importing.curves import Namer, Point, Recorded, Scalars
 from pymon.importing.output import Patterns, read_output
 from pymon.importing.ownership import Found, Task, assign
 from pymon.recording.journal import Row
+from pymon.run import Progress
 from pymon.store.additions import add_rows, check_open_to_additions
 from pymon.store.description import Recording
 from pymon.training.tee import compile_pattern
 
 _LOG_SUFFIXES = (".out", ".err", ".log", ".txt")
 _CLOCKS_DIFFER_S = 3600  # A file server's clock, which dates files, may differ from a node's.
-
-Progress = Callable[[int, int | None], None]
 
 
 @dataclass

@@ -27,7 +27,7 @@ from pymon.recording import files, layout
 from pymon.recording.layout import Stream, list_streams
 from pymon.run import Quality, Run, Source
 from pymon.schema import TABLES
-from pymon.store import missing, task_ranges
+from pymon.store import Folder, JobArgument, missing, task_ranges
 from pymon.store.description import Recording
 from pymon.store.journal import BLOCK_BYTES, Journal
 from pymon.store.overlaps import each_gpu_once
@@ -277,10 +277,10 @@ class Follower:
     """Follows what a JOB argument names: one job, an array's tasks or a job's components."""
 
     def __init__(
-        self, job: str | None, cluster: str | None, root: str | None, keeps_rows: bool = True
+        self, job: JobArgument, cluster: str | None, root: Folder | None, keeps_rows: bool = True
     ) -> None:
         self._keeps_rows = keeps_rows
-        self.job, self._cluster, self._root = job, cluster, root
+        self.job, self._cluster, self._root = str(job) if job else None, cluster, root
         self.waiting_for: str | None = None  # Why there is no recording yet
         self.ended = False
         self._jobs: dict[Path, LiveJob] = {}

@@ -1,6 +1,5 @@
 """Finds the running jobs for `pymon top`, and reads the ends of their journals."""
 
-import os
 import re
 import time
 from collections import defaultdict
@@ -13,7 +12,6 @@ from pymon.analysis.thresholds import Thresholds
 from pymon.config import user_name
 from pymon.errors import PymonError
 from pymon.job import Job
-from pymon.limits import is_shortage
 from pymon.live.pace import Pace, read_pace
 from pymon.live.recent import RecentGpu, last_written, recent_gpus
 from pymon.live.standing import RunningJob, judge
@@ -43,6 +41,15 @@ class Snapshot:
     skipped: dict[str, list[str]]  # Paths, by the reasons that `pymon usage` gives too
     unrecorded: Sequence[str] = ()  # The caller's running jobs that nothing records
 
+    def on_node(self, node: str) -> "Snapshot":
+        """Keep that node's jobs, and of their GPUs that node's. Their figures stay the job's."""
+        jobs = [
+            replace(job, gpus=tuple(gpu for gpu in job.gpus if gpu.node == node))
+            for job in self.jobs
+            if node in job.nodes
+        ]
+        return replace(self, jobs=jobs)
+
 
 @dataclass
 class _Found:
@@ -68,8 +75,7 @@ class RunningJobs:
         lists_unrecorded: bool = False,
     ) -> None:
         self._lists_unrecorded = lists_unrecorded
-        # The site may have symlinked two homes to one directory.
-        self._roots = {os.path.realpath(root): root for root in roots}.values()
+        self._roots = roots
         self._everyone, self._cluster, self._limits = everyone, cluster, limits
         self._rows: dict[tuple[str, str], queries.Row] = {}
         self._asked = 0.0
@@ -97,7 +103,9 @@ class RunningJobs:
         return Snapshot(now, [job for job in jobs if job.gpu_count], dict(skipped), unrecorded)
 
     def _read_all(self, skipped: dict[str, list[str]]) -> Iterator[_Found]:
-        directories = list(self._unsealed(skipped))
+        directories = list(
+            find_directories(self._roots, self._cluster, not self._everyone, unsealed=True)
+        )
         readable = sum(not directory.problem for directory in directories)
         least_s = max(_LEAST_LOOK_BACK_S, self._limits.idle_s)
         look_back_s = max(_LOOK_BACK_S / max(readable, 1), least_s)
@@ -113,17 +121,6 @@ class RunningJobs:
                 continue  # It was sealed meanwhile.
             except (OSError, PymonError) as error:
                 skipped[skip_reason(error)].append(directory.path)
-
-    def _unsealed(self, skipped: dict[str, list[str]]) -> Iterator[Directory]:
-        for root in self._roots:
-            try:
-                yield from find_directories(root, self._cluster, not self._everyone, unsealed=True)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                if is_shortage(error):
-                    raise
-                skipped["unsafe" if skip_reason(error) == "unsafe" else "private"].append(root)
 
     def _ask_slurm(self, jobs: Sequence[Job]) -> None:
         ids, users = {job.raw_id for job in jobs if job.raw_id}, {job.user or "" for job in jobs}

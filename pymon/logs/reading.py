@@ -5,7 +5,7 @@ import os
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -17,6 +17,7 @@ import pyarrow as pa
 from pymon import schema
 from pymon.arrays import ARROW_TYPES, conform, from_numpy, repeated
 from pymon.errors import LogError
+from pymon.job import Node
 from pymon.logs import STDIN, refusals, text
 from pymon.logs.cells import TimeKind
 from pymon.logs.choosing import choose_reader
@@ -37,10 +38,7 @@ from pymon.logs.rows import (
     unwrap_times,
 )
 from pymon.logs.writers import separate_writers
-from pymon.run import Node, Quality, Run, Source
-
-# Receives the number of bytes read, and the file's size if that is known.
-Progress = Callable[[int, int | None], None]
+from pymon.run import Progress, Quality, Run, Source
 
 _SEARCH_BYTES = 32 << 20  # A file with no sample this far in is refused without reading the rest.
 _FEW_ROWS = 20

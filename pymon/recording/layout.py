@@ -66,6 +66,11 @@ def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]|^[._]", "-", text)[:100] or "-"
 
 
+def is_cluster(directory_name: str, wanted: str | None) -> bool:
+    """Tell whether a directory under a root is the wanted cluster's. None wants any cluster's."""
+    return safe_name(wanted or directory_name).lower() == directory_name.lower()
+
+
 def job_directory(root: str | Path, cluster: str, job_id: str) -> Path:
     return Path(root, safe_name(cluster), safe_name(job_id))
 

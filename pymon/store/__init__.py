@@ -9,9 +9,8 @@ without waiting for pyarrow.
 from __future__ import annotations
 
 import os
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from pymon.job import Job
@@ -19,13 +18,6 @@ if TYPE_CHECKING:
 
 JobArgument: TypeAlias = "int | str | os.PathLike[str] | Job | None"
 Folder = str | os.PathLike[str]
-
-
-def __getattr__(name: str) -> Any:
-    """Offer `load` and `load_all` to released programs. They now live in `pymon.api`."""
-    if name in ("load", "load_all"):
-        return getattr(import_module("pymon.api"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def find(

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from pymon.errors import PymonError
 from pymon.recording import layout
@@ -15,22 +15,39 @@ from pymon.store.description import to_ms, to_time
 from pymon.words import natural_order
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
+    """A recording's directory. Its job file is read when first needed, and then only once."""
+
     cluster: str
     name: str
     path: Path
 
+    @cached_property
+    def first_job_file(self) -> dict[str, object]:
+        return read_json_or_empty(layout.job_file(self.path, 0))
 
-def started_ms(directory: Path) -> int:
-    """Return when the latest attempt began, from file names alone where that is possible."""
-    streams = layout.described_streams(directory) or list_streams(directory)
-    if streams:
-        return max(streams, key=lambda stream: (stream.attempt, -stream.start_ms)).start_ms
-    if start := to_time(_job_file(directory).get("start_ms")):
-        return to_ms(start) or 0
-    with suppress(OSError):
-        return round(directory.stat().st_mtime * 1000)
-    return 0
+    @cached_property
+    def job_file(self) -> dict[str, object]:
+        """Give the first sound job file. One job in a later format must not hide the others."""
+        if self.first_job_file:
+            return self.first_job_file
+        return next(filter(None, map(read_json_or_empty, layout.job_files(self.path).values())), {})
+
+    @property
+    def shown_id(self) -> str:
+        return shown if isinstance(shown := self.job_file.get("id"), str) else self.name
+
+    @property
+    def started_ms(self) -> int:
+        """Say when the latest attempt began, from file names alone where that is possible."""
+        if streams := layout.described_streams(self.path) or list_streams(self.path):
+            return max(streams, key=lambda stream: (stream.attempt, -stream.start_ms)).start_ms
+        if start := to_time(self.job_file.get("start_ms")):
+            return to_ms(start) or 0
+        with suppress(OSError):
+            return round(self.path.stat().st_mtime * 1000)
+        return 0
 
 
 def check_readable(directory: Path) -> None:
@@ -52,8 +69,8 @@ class Catalog:
         self.root = root
         check_readable(root)
         self.all_clusters = [name for name in names_in(root) if (root / name).is_dir()]
-        wanted = self.wanted_cluster = layout.safe_name(cluster).lower() if cluster else None
-        self.clusters = [name for name in self.all_clusters if wanted in (None, name.lower())]
+        self.wanted_cluster = layout.safe_name(cluster).lower() if cluster else None
+        self.clusters = [name for name in self.all_clusters if layout.is_cluster(name, cluster)]
         self.dangling: list[Path] = []  # The targets of pointers that lead nowhere
 
     def named(self, name: str) -> list[Entry]:
@@ -65,7 +82,9 @@ class Catalog:
         for cluster in self.clusters:
             entries = [*map(_under_own_id, self._entries(cluster, file_names))]
             if entries := [entry for entry in entries if entry.name == name]:
-                newest = max(entries, key=_start) if entries[1:] else entries[0]
+                newest = (
+                    max(entries, key=lambda entry: entry.started_ms) if entries[1:] else entries[0]
+                )
                 check_readable(newest.path)
                 found.append(newest)
         return found
@@ -81,14 +100,14 @@ class Catalog:
 
     def newest_first(self) -> list[Entry]:
         return sorted(
-            self.everything, key=lambda entry: (_start(entry), natural_order(entry.name))
+            self.everything, key=lambda entry: (entry.started_ms, natural_order(entry.name))
         )[::-1]
 
     def called(self, name: str) -> list[Entry]:
         """Find the newest job with this name. For an array, find all of its tasks."""
         for entry in self.newest_first():
-            if _job_file(entry.path).get("name") == name:
-                leader, is_part, _ = shown_id(entry).replace("+", "_").partition("_")
+            if entry.job_file.get("name") == name:
+                leader, is_part, _ = entry.shown_id.replace("+", "_").partition("_")
                 family = self.family(leader) if is_part and leader.isdecimal() else ()
                 found = sorted(family, key=lambda pair: natural_order(pair[0]))
                 return [task for _, task in found if task.cluster == entry.cluster] or [entry]
@@ -114,7 +133,7 @@ class Catalog:
                 by_job.setdefault((int(parsed.slurm_id), entry.cluster), []).append(entry)
         # They are numbered on from the leader, unless the ids wrapped around.
         for key in sorted(by_job, key=lambda key: (key[0] < int(leader), key)):
-            about = _job_file(by_job[key][0].path)
+            about = by_job[key][0].job_file
             shown = about.get("in_job") or about.get("id")
             if isinstance(shown, str) and shown.startswith((f"{leader}_", f"{leader}+")):
                 entries = [*map(_under_own_id, by_job[key])] if by_job[key][1:] else by_job[key]
@@ -136,28 +155,12 @@ class Catalog:
                 yield Entry(cluster, name, path)
 
 
-def shown_id(entry: Entry) -> str:
-    shown = _job_file(entry.path).get("id")
-    return shown if isinstance(shown, str) else entry.name
-
-
 def _under_own_id(entry: Entry) -> Entry:
     """Rename the entry of a job's first command, once the job has had a second."""
-    is_command = entry.name.isdecimal() and layout.is_run_in(shown := shown_id(entry), entry.name)
-    return entry._replace(name=shown) if is_command else entry
+    is_command = entry.name.isdecimal() and layout.is_run_in(shown := entry.shown_id, entry.name)
+    return replace(entry, name=shown) if is_command else entry
 
 
 def _order_of_runs(entry: Entry) -> list[str | int]:
     """Sort by start. Of runs that began in one second, `…-1` is first, then `…`, then `…-2`."""
     return natural_order(entry.name.removesuffix("-1") + ("" if entry.name.endswith("-1") else "-"))
-
-
-def _job_file(directory: Path) -> dict[str, object]:
-    """Read the first sound job file. One job in a later format must not hide the others."""
-    if first := read_json_or_empty(layout.job_file(directory, 0)):
-        return first
-    return next(filter(None, map(read_json_or_empty, layout.job_files(directory).values())), {})
-
-
-def _start(entry: Entry) -> int:
-    return started_ms(entry.path)

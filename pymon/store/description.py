@@ -23,7 +23,6 @@ class Description:
     job: Job
     nodes: tuple[Node, ...]
     latest_attempt: PastAttempt  # For the job's history, if Slurm has requeued it since
-    first_submit_time: datetime | None
     last_start_ms: int | None  # When the latest attempt was first seen running
     all_marked: bool  # Every node that the latest attempt sampled has its end marker
     marked_end: datetime | None
@@ -117,7 +116,6 @@ def describe(directory: Path, as_command: bool = False) -> Description:
         job=job,
         nodes=nodes,
         latest_attempt=recorded[attempt],
-        first_submit_time=to_time(jobs.get(0, {}).get("submit_ms")),
         last_start_ms=min(starts, default=None) or to_ms(job.start_time),
         all_marked=all_marked,
         marked_end=max(ends, default=None),

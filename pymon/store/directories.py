@@ -10,7 +10,7 @@ import os
 import pwd
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from glob import escape, glob
@@ -44,7 +44,7 @@ class Directory(NamedTuple):
     fingerprint: str = ""
     files: int = 0
     changed_s: float = 0.0
-    problem: str | None = None  # "unreadable", "unsafe", "limited" or "elsewhere"
+    problem: str | None = None  # "unreadable", "unsafe", "limited", "private" or "elsewhere"
 
 
 @cache
@@ -76,14 +76,33 @@ def roots_of_everyone(config: Config) -> list[str]:
 
 
 def find_directories(
-    root: str, cluster: str | None, only_own: bool, unsealed: bool = False
+    roots: Iterable[str], cluster: str | None, only_own: bool, unsealed: bool = False
 ) -> Iterator[Directory]:
-    """Yield the recordings under a root, or the `unsealed` ones. Raises OSError for the root."""
-    with open_directory(root) as top:
-        clusters = sorted(os.listdir(top))
-    for name in clusters:
-        if cluster and layout.safe_name(cluster).lower() != name.lower():
+    """Yield the recordings, or the `unsealed` ones, and each place that cannot be searched."""
+    seen = set()
+    for root in roots:
+        try:
+            with open_directory(root) as top:
+                clusters = sorted(os.listdir(top))
+        except (FileNotFoundError, NotADirectoryError):
             continue
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            problem = "unsafe" if isinstance(error, UnsafeError) else "private"
+            yield Directory(root, "", "", -1, problem=problem)
+            continue
+        # The site may have symlinked two homes to one directory.
+        if (real := os.path.realpath(root)) not in seen:
+            seen.add(real)
+            wanted = [name for name in clusters if layout.is_cluster(name, cluster)]
+            yield from _in_clusters(root, wanted, only_own, unsealed)
+
+
+def _in_clusters(
+    root: str, clusters: list[str], only_own: bool, unsealed: bool
+) -> Iterator[Directory]:
+    for name in clusters:
         path = os.path.join(root, name)
         try:
             with open_directory(path) as directory, os.scandir(directory) as entries:
@@ -231,6 +250,14 @@ def _inspect(
             return _fingerprinted(found, top)
     except OSError as error:
         return found._replace(problem=skip_reason(error))
+
+
+def fingerprint_of(path: Path) -> str:
+    """Fingerprint a recording that the caller has named. One that is not plain files gets ""."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, top := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        return _fingerprinted(Directory("", "", "", -1), top).fingerprint
+    return ""
 
 
 def _fingerprinted(directory: Directory, top: int) -> Directory:

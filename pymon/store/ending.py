@@ -27,13 +27,14 @@ _ASK_SLURM_AFTER_S = (0.0, 0.3, 0.7, 2.0, 5.0)  # Accounting hears of a job's en
 def ending_job(launch: Launch, config: Config) -> list[Recording]:
     """Return nothing if the job was not recorded, still runs, or will run again."""
     found = _when_all_nodes_have_ended(launch, config)
+    paths = [about.path for about in found]
     if found and (leader := found[0].job.het_job_id):
         root = found[0].path.parents[1] if launch.chosen_root else None
-        found = locate(leader, launch.cluster, root)
+        paths = locate(leader, launch.cluster, root)
     recordings: list[Recording] = []
     for pause_s in _ASK_SLURM_AFTER_S:
         time.sleep(pause_s)
-        recordings = settle([describe(about.path) for about in found])
+        recordings = settle([*map(describe, paths)])
         if all(each.job.state != "COMPLETING" for each in recordings):
             break
     if not recordings or _goes_on(recordings[0]):

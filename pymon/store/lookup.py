@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,13 +18,8 @@ from pymon.slurm import environment
 from pymon.slurm import queries as slurm
 from pymon.slurm.conf import local_cluster
 from pymon.store import Folder, JobArgument, missing, task_ranges
-from pymon.store.catalog import (
-    Catalog,
-    Entry,
-    check_readable,
-    shown_id,
-)
-from pymon.store.description import Description, Recording, describe
+from pymon.store.catalog import Catalog, Entry, check_readable
+from pymon.store.description import Recording, describe, to_time
 from pymon.store.outcome import settle
 from pymon.words import natural_order
 
@@ -45,7 +41,12 @@ def find_one(job: JobArgument, cluster: str | None, root: Folder | None) -> Reco
 
 
 def find_all(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Recording]:
-    found = locate(job, cluster, root)
+    return sampled_recordings(locate(job, cluster, root))
+
+
+def sampled_recordings(paths: Sequence[Path], required: bool = True) -> list[Recording]:
+    """Say how these jobs stand, without those that have no samples. One is `required` to have."""
+    found = [*map(describe, paths)]
     recordings = settle(found)
     for wait_s in COMPLETING_WAITS_S:
         if not _is_about_to_end(recordings):
@@ -53,11 +54,10 @@ def find_all(job: JobArgument, cluster: str | None, root: Folder | None) -> list
         time.sleep(wait_s)
         found = [describe(about.path) for about in found]
         recordings = settle(found)
-    if sampled := [
-        recording for recording, about in zip(recordings, found, strict=True) if about.has_streams
-    ]:
-        return sampled
-    raise missing.without_samples(recordings[0])
+    sampled = [each for each, about in zip(recordings, found, strict=True) if about.has_streams]
+    if required and not sampled:
+        raise missing.without_samples(recordings[0])
+    return sampled
 
 
 def list_recordings(cluster: str | None, root: Folder | None, limit: int | None) -> list[Recording]:
@@ -83,17 +83,6 @@ def list_unsealed(cluster: str | None, root: Folder | None) -> list[Recording]:
         if layout.streams_named_in(entry.path, layout.JOURNALS, layout.JOURNAL_SUFFIX)
     ]
     return settle([describe(path) for path in paths if files.is_own(path)])
-
-
-def task_directories(job: str | None, cluster: str | None, root: Folder | None) -> list[Path]:
-    """List what is recorded under a whole array's id, without describing it or asking Slurm."""
-    if not (job and job.isascii() and job.isdecimal()):
-        return []
-    catalog = _catalog(cluster, root)
-    entries = _recorded_as(job, catalog)
-    clusters = {entry.cluster for entry in entries}
-    is_certain = len(entries) > 1 and len(clusters) == 1 and (cluster or _may_be_here(clusters))
-    return [entry.path for entry in entries] if is_certain else []
 
 
 def _is_about_to_end(recordings: list[Recording]) -> bool:
@@ -125,8 +114,8 @@ def _catalog(cluster: str | None, root: Folder | None) -> Catalog:
     return Catalog(Path(os.path.abspath(directory)), cluster)
 
 
-def locate(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Description]:
-    """Describe the recordings that the argument means, without asking how their jobs ended."""
+def locate(job: JobArgument, cluster: str | None, root: Folder | None) -> list[Path]:
+    """Find the directories that the argument means."""
     if job is None:
         return _current_or_latest(cluster, root)
     if isinstance(job, Job):  # As `pymon.jobs` lists them
@@ -143,13 +132,13 @@ def locate(job: JobArgument, cluster: str | None, root: Folder | None) -> list[D
     if parse_id(text):
         catalog = _catalog(cluster, root)
         if entries := catalog.named(text):
-            return [describe(_on_one_cluster(text, entries)[0].path)]
+            return [_on_one_cluster(text, entries)[0].path]
         if not os.path.isdir(text):
             raise JobNotFoundError(missing.unknown(text, catalog))
     is_path = "/" in text or os.path.lexists(str(job))
     if "/" not in text and "\0" not in text and not (is_path and is_recording(Path(str(job)))):
         if entries := _catalog(cluster, root).called(str(job)):
-            return _describe_all(entries)
+            return _paths_of_latest(entries)
         if not is_path:
             raise UsageError(missing.not_a_job(job))
     return [_in_directory(str(job))]
@@ -162,17 +151,17 @@ def is_job_name(text: str) -> bool:
         return False
 
 
-def _in_directory(text: str) -> Description:
+def _in_directory(text: str) -> Path:
     if "\0" in text:
         raise UsageError(missing.not_a_job(text))
     directory = Path(os.path.abspath(os.path.expanduser(text)))
     check_readable(directory)
     if not is_recording(directory):
         raise JobNotFoundError(missing.not_a_recording(directory))
-    return describe(directory)
+    return directory
 
 
-def _current_or_latest(cluster: str | None, root: Folder | None) -> list[Description]:
+def _current_or_latest(cluster: str | None, root: Folder | None) -> list[Path]:
     if (directory := os.environ.get(RUN_DIRECTORY_VARIABLE)) and cluster is None and root is None:
         return [_in_directory(directory)]
     own_id, own_cluster = environment.job_id(), environment.variable("SLURM_CLUSTER_NAME")
@@ -180,35 +169,33 @@ def _current_or_latest(cluster: str | None, root: Folder | None) -> list[Descrip
         catalog = _catalog(own_cluster, root)
         # An array's last task has the array's id, and here that means the task.
         if entries := catalog.named(own_id) or catalog.runs_in(own_id):
-            return _describe_all(_on_one_cluster(own_id, entries))
+            return _paths_of_latest(_on_one_cluster(own_id, entries))
         if root is None:
             raise missing.explain(own_id, missing.ask(own_id), catalog)
     catalog = _catalog(cluster, root)
     for entry in catalog.newest_first():
-        if (about := describe(entry.path)).has_streams:
-            return [about]
+        if describe(entry.path).has_streams:
+            return [entry.path]
     raise JobNotFoundError(missing.none_yet(catalog))
 
 
-def _by_slurm_id(job_id: str, catalog: Catalog, root: Folder | None) -> list[Description]:
+def _by_slurm_id(job_id: str, catalog: Catalog, root: Folder | None) -> list[Path]:
     entries = _recorded_as(job_id, catalog)
     clusters = {entry.cluster for entry in entries}
     # The same number on this cluster is another job, and more likely the one that is meant.
     if entries and (catalog.wanted_cluster or _may_be_here(clusters)):
-        return _describe_all(_on_one_cluster(job_id, entries))
+        return _paths_of_latest(_on_one_cluster(job_id, entries))
     slurm_says = missing.ask(job_id)
     if entries and not any(missing.is_mine(row) for row in slurm_says.rows):
-        return _describe_all(_on_one_cluster(job_id, entries))
+        return _paths_of_latest(_on_one_cluster(job_id, entries))
     if found := _recorded_under_raw_ids(slurm_says.rows, catalog, shared=root is None):
-        return _describe_all(found)
+        return _paths_of_latest(found)
     raise missing.explain(job_id, slurm_says, catalog, sorted(clusters))
 
 
-def _some_tasks(
-    tasks: task_ranges.Tasks, catalog: Catalog, root: Folder | None
-) -> list[Description]:
+def _some_tasks(tasks: task_ranges.Tasks, catalog: Catalog, root: Folder | None) -> list[Path]:
     found = _by_slurm_id(tasks.array, catalog, root)
-    chosen = [about for about in found if tasks.hold(shown_id(Entry("", "", about.path)))]
+    chosen = [path for path in found if tasks.hold(Entry("", "", path).shown_id)]
     # With none, say why the first has no recording.
     return chosen or _by_slurm_id(tasks.first, catalog, root)
 
@@ -229,7 +216,7 @@ def _recorded_as(job_id: str, catalog: Catalog) -> list[Entry]:
                 break
         return tasks
     own = catalog.named(job_id)
-    plain = [entry for entry in own if not shown_id(entry).startswith((f"{job_id}_", f"{job_id}+"))]
+    plain = [entry for entry in own if not entry.shown_id.startswith((f"{job_id}_", f"{job_id}+"))]
     if plain and len(plain) == len(catalog.clusters):
         return plain
     taken = {entry.cluster for entry in plain}
@@ -256,7 +243,7 @@ def _recorded_under_raw_ids(
         for row in sorted(rows, key=lambda row: natural_order(row.id))
         for entry in catalog.named(row.raw_id) or catalog.runs_in(row.raw_id)
         if (row.cluster or entry.cluster).lower() == entry.cluster.lower()
-        and (shown_id(entry) in (row.id, entry.name))
+        and (entry.shown_id in (row.id, entry.name))
     ]
 
 
@@ -273,11 +260,10 @@ def _on_one_cluster(job_id: str, entries: list[Entry]) -> list[Entry]:
     )
 
 
-def _describe_all(entries: list[Entry]) -> list[Description]:
-    """Describe the entries, but not the tasks of an earlier array that had the same id."""
-    found = [describe(entry.path) for entry in entries]
-    times = [job.first_submit_time for job in found if job.first_submit_time and not job.is_run]
-    if not times:
-        return found
-    earliest = max(times) - timedelta(minutes=1)
-    return [job for job in found if (job.first_submit_time or earliest) >= earliest]
+def _paths_of_latest(entries: list[Entry]) -> list[Path]:
+    """Give the entries' paths, but not those of an earlier array that had the same id."""
+    submitted = [to_time(entry.first_job_file.get("submit_ms")) for entry in entries]
+    pairs = list(zip(entries, submitted, strict=True))
+    times = [when for entry, when in pairs if when and "run-" not in entry.shown_id]
+    earliest = max(times) - timedelta(minutes=1) if times else None
+    return [entry.path for entry, when in pairs if not (when and earliest and when < earliest)]

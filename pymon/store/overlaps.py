@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from pymon.job import Node
 from pymon.recording.layout import parse_id
-from pymon.run import Node, Quality, Run, Source
+from pymon.run import Quality, Run, Source
 
 # A recording that is this nearly as long as the longest may have the GPU in its place.
 _NEARLY_AS_LONG = 0.9

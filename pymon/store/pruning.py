@@ -104,7 +104,7 @@ def _find_owned(root: str, cluster: str | None) -> tuple[list[os.stat_result], l
         return {}
 
     for name in look_into(Path(root)):
-        if _is_cluster(name, cluster):
+        if layout.is_cluster(name, cluster):
             entries = look_into(Path(root, name)).items()
             found += (status for job, status in entries if access.is_named_after_recording(job))
     return found, errors
@@ -181,12 +181,8 @@ def _finish_interrupted(root: Path, cluster: str | None) -> None:
 
 def _entries(root: Path, cluster: str | None) -> Iterator[Path]:
     for name in layout.names_in(root):
-        if _is_cluster(name, cluster):
+        if layout.is_cluster(name, cluster):
             yield from (root / name / entry for entry in layout.names_in(root / name))
-
-
-def _is_cluster(name: str, wanted: str | None) -> bool:
-    return layout.safe_name(wanted or name).lower() == name.lower()
 
 
 def _measure(directory: Path) -> tuple[int, float]:

@@ -19,10 +19,16 @@ from pymon.run import Quality, Run
 from pymon.schema import TABLES
 from pymon.store.description import Recording
 from pymon.store.journal import NO_TABLE, Journal
+from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.sealing import seal_recording
 
 _Rows = tuple[str | None, pa.Table]  # The node's name, and some of its rows
+
+
+def open_runs(recordings: Sequence[Recording]) -> list[Run]:
+    """Open a job's recordings. A GPU that several of its commands recorded is in only one."""
+    return each_gpu_once([*map(open_run, recordings)])
 
 
 def open_run(recording: Recording) -> Run:

@@ -4,16 +4,15 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase, BufferedReader
 from itertools import chain
 from pathlib import Path
 
 from pymon.errors import TraceError
+from pymon.run import Progress
 from pymon.traces.model import Trace
-
-Progress = Callable[[int, int | None], None]
 
 _BLOCK_BYTES = 1 << 20
 _FIRST_BYTES = 1 << 16

@@ -3,7 +3,8 @@
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -12,10 +13,14 @@ from pymon import limits
 from pymon.analysis.rules import Rules
 from pymon.arrays import known_sum
 from pymon.recording.layout import RecordingId, parse_id
+from pymon.run import Progress
 from pymon.slurm import queries as slurm
-from pymon.store.directories import Directory, UnsafeError, find_directories
+from pymon.store.directories import Directory, find_directories
 from pymon.store.overlaps import Sighting, repeated
-from pymon.usage.records import LOST_PARTS, PARTS, Cache, Record
+from pymon.summaries.cache import Cache, bucket_of
+from pymon.summaries.untrusted import analyse
+from pymon.summaries.workers import Result
+from pymon.usage.records import LOST_PARTS, PARTS, Record, record_of
 
 # A job can end this long after its files last changed, if its nodes died and Slurm noticed late.
 _ENDS_LATER_S = 86400
@@ -49,56 +54,46 @@ class Gathered:
     notes: list[str] = field(default_factory=list)
 
 
-def gather(
-    scope: Scope, rules: Rules, workers: int, progress: Callable[[int, int | None], None]
-) -> Gathered:
+def gather(scope: Scope, rules: Rules, workers: int, progress: Progress) -> Gathered:
     """Find the jobs in scope, and analyse those that are not cached."""
     found, cache = Gathered(), Cache(rules)
-    directories, read_roots = _find(scope, found)
+    listed = find_directories(scope.roots, scope.cluster, only_own=not scope.everyone)
+    directories = {directory.path: directory for directory in listed}
     waiting = []
 
-    def count(directory: Directory, record: Record | str) -> None:
-        if isinstance(record, str):
-            found.skipped[record].append(directory.path)
+    def count(directory: Directory, result: Result) -> None:
+        if isinstance(result, str):
+            found.skipped[result].append(directory.path)
             return
+        record = record_of(result.summary, directory.uid)
         end_s = record["end_s"] or directory.changed_s
         if record["models"] and scope.since_s <= end_s <= scope.until_s:
             about = {"cluster": directory.cluster, "path": directory.path, "end_s": end_s}
             found.records.append(record | about)
 
-    for directory in directories.values():
+    for bucket, path in sorted((bucket_of(path), path) for path in directories):
+        directory = directories[path]
         if (parsed := parse_id(directory.name)) and parsed.slurm_id:
             found.recorded.add((directory.cluster.lower(), parsed.slurm_id))
         if directory.name and directory.changed_s < scope.since_s - _ENDS_LATER_S:
             continue
-        if (
-            scope.shard
-            and zlib.crc32(os.fsencode(directory.path)) % scope.shard[1] != scope.shard[0]
-        ):
+        if scope.shard and zlib.crc32(bucket.encode()) % scope.shard[1] != scope.shard[0]:
             continue
         if directory.problem:
             found.skipped[directory.problem].append(directory.path)
-        elif record := cache.get(directory):
-            count(directory, record)
+        elif (kept := cache.get(path, directory.fingerprint)) and kept.is_settled:
+            count(directory, kept)
         elif directory.files:
             waiting.append(directory)
-    try:
-        if waiting:
-            from pymon.usage.workers import analyse
-
-            for done, (directory, result) in enumerate(analyse(waiting, rules, workers), 1):
-                progress(done, len(waiting))
-                if not isinstance(result, str):
-                    found.analysed += 1
-                    # A failure can pass without any change to the files, so none is cached.
-                    if not (result["partly_damaged"] or result["unsettled"]):
-                        cache.put(directory, result)
-                count(directory, result)
-        if not scope.shard:
-            fully_listed = tuple(read_roots) if scope.everyone and not scope.cluster else ()
-            cache.compact(lambda path: path not in directories and _is_gone(path, fully_listed))
-    finally:
-        cache.close()
+    with closing(cache):
+        for done, (directory, result) in enumerate(analyse(waiting, rules, workers), 1):
+            progress(done, len(waiting))
+            if not isinstance(result, str):
+                found.analysed += 1
+                cache.put(directory.path, result)
+            count(directory, result)
+    if not scope.shard:
+        cache.forget(lambda path: path not in directories and not os.path.lexists(path))
     if cache.problem:
         found.notes.append(cache.problem)
     if limited := found.skipped.get("limited"):
@@ -108,31 +103,6 @@ def gather(
         )
     _drop_double_counts(found)
     return found
-
-
-def _find(scope: Scope, found: Gathered) -> tuple[dict[str, Directory], list[str]]:
-    """Return the recordings by path, and the roots that could be read."""
-    directories: dict[str, Directory] = {}
-    read_roots, seen = [], set()
-    for root in scope.roots:
-        try:
-            # The site may have symlinked two homes to one directory.
-            if (real := os.path.realpath(root)) not in seen:
-                listed = find_directories(root, scope.cluster, only_own=not scope.everyone)
-                directories |= {directory.path: directory for directory in listed}
-                read_roots.append(os.path.join(root, ""))
-                seen.add(real)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError as error:
-            if limits.is_shortage(error):
-                raise
-            found.skipped["unsafe" if isinstance(error, UnsafeError) else "private"].append(root)
-    return directories, read_roots
-
-
-def _is_gone(path: str, fully_listed: tuple[str, ...]) -> bool:
-    return path.startswith(fully_listed) or not os.path.lexists(path)
 
 
 def _drop_double_counts(found: Gathered) -> None:

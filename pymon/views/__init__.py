@@ -1,5 +1,6 @@
-"""Shows summaries as text, JSON, HTML and images.
+"""Shows results as text, JSON, HTML and images. Views format, and judge nothing.
 
-`content`, `gpu_table` and `panels` decide what is shown, as data. `text`, `watch`, `report` and
-`image` format it. Import the module that you need: some load numpy or matplotlib.
+A view such as `summary`, `usage` or `top` builds a `page`, which `terminal` or `html` renders.
+`panels` builds a `figure`, which `html` or `image` draws. Import the module that you need: some
+load numpy or matplotlib.
 """

@@ -19,6 +19,7 @@ from pymon.analysis.training import losses_first
 from pymon.arrays import known_max, known_mean
 from pymon.frames import ACTIVITIES
 from pymon.job import Job
+from pymon.views.page import Field
 
 PART_NAMES = {
     "working": "working",
@@ -31,7 +32,6 @@ PART_NAMES = {
 _OBSERVED_PARTS = [part for part in PART_NAMES if part != "unobserved"]
 # Unobserved time is mentioned from this share of the whole, and this many GPU-seconds.
 _LEAST_UNOBSERVED, _LEAST_UNOBSERVED_S = 0.01, 6.0
-SBATCH_TITLE = "For the next run, in place of the lines that set these:"
 
 _LONGEST_NAME, _LONGEST_MESSAGE = 120, 260
 _MOST_ATTEMPTS, _MOST_METRICS, _MOST_REMARKS, _MOST_CHECKS = 4, 4, 6, 6
@@ -40,13 +40,11 @@ _NOTABLE_IDLE_SHARE = 0.1  # Of all GPU-hours
 _ENDINGS = {"PREEMPTED": "preempted", "NODE_FAIL": "a node failed"}
 _NO_LIMIT_S = 365 * 86400  # Slurm's time limit for a job in a partition that has none
 
-Field = tuple[str, str]  # A label and its text
-
 
 class Header(NamedTuple):
     title: str
     details: list[str]
-    attempts: Sequence[Field] = ()
+    attempts: Sequence[tuple[str, str]] = ()  # A number, and a description
 
 
 class Hours(NamedTuple):
@@ -66,8 +64,7 @@ def header(summary: Summary, every_attempt: bool = False) -> Header:
         return Header(title, [_join(length, _start(summary), _hardware(summary))])
     has_parts = summary.tasks and not summary.is_commands
     kind = "Array" if summary.is_array else "Heterogeneous job" if has_parts else "Job"
-    name = job.name or ""
-    name = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
+    name = words.cut(job.name or "", _LONGEST_NAME)
     title = f"{kind} {job.id}  {name}".rstrip()
     state = (
         _task_states(summary) if summary.is_array or summary.is_commands else _state(summary, job)
@@ -90,7 +87,7 @@ def header(summary: Summary, every_attempt: bool = False) -> Header:
     return Header(title, details)
 
 
-def _commands(tasks: Sequence[Summary], every_one: bool) -> Iterator[Field]:
+def _commands(tasks: Sequence[Summary], every_one: bool) -> Iterator[tuple[str, str]]:
     """Number a job's commands, as the table of GPUs does, and give each one's own id."""
     shown = tasks if every_one else tasks[:_MOST_ATTEMPTS]
     for number, task in enumerate(shown, 1):
@@ -221,12 +218,9 @@ def hours(summary: Summary) -> Hours | None:
     parts = {}
     if spent.observed:
         shares = {part: 100 * getattr(spent, part) / spent.observed for part in _OBSERVED_PARTS}
-        whole = {part: int(share) for part, share in shares.items()}
         # `working` is rounded as the table of GPUs rounds, and the others make up the rest.
-        whole["working"] = round(shares.pop("working"))
-        by_remainder = sorted(shares, key=lambda part: whole[part] - shares[part])
-        for part in by_remainder[: max(100 - sum(whole.values()), 0)]:
-            whole[part] += 1
+        whole = {"working": round(shares.pop("working"))}
+        whole |= words.whole_shares(shares, 100 - whole["working"])
         shown = {part: pct for part, pct in whole.items() if pct or part == "working"}
         parts = {part: f"{pct}% {PART_NAMES[part]}" for part, pct in shown.items()}
     if not _much_unobserved(summary):
@@ -242,16 +236,6 @@ def _much_unobserved(summary: Summary) -> bool:
     return spent.unobserved >= least or (spent.unobserved > 0 and not spent.observed)
 
 
-def cost(finding: Finding, summary: Summary) -> str:
-    """Say what a finding cost, to follow its code: ", up to 3.1 GPU-hours (13%)"."""
-    lost, spent = finding.lost_gpu_hours, summary.gpu_hours
-    if not lost or spent is None or not spent.observed:
-        return ""
-    return (
-        f", up to {words.gpu_time(lost)} ({words.percent(min(100 * lost / spent.observed, 100))})"
-    )
-
-
 def _chip(summary: Summary) -> Iterator[Field]:
     """Give the counters of what went on inside the GPUs, and explain SMs this once."""
     gpus = summary.gpus
@@ -261,7 +245,7 @@ def _chip(summary: Summary) -> Iterator[Field]:
         "DRAM": typical_pct(gpu.extra.get("dram_active_mean_pct") for gpu in gpus),
     }
     if parts := [f"{name} {pct}" for name, pct in counters.items() if pct]:
-        yield "Active", ", ".join(parts)
+        yield Field("Active", ", ".join(parts))
 
 
 def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
@@ -274,9 +258,9 @@ def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
     for number, place in enumerate(shown[: _MOST_PLACES_IN_FULL if everything else _MOST_PLACES]):
         text = f"{place} ({ACTIVITIES[place.activity]})"
         share = f"{words.percent(place.share_pct)} of the idle time{few(place)}"
-        yield "" if number else "Idle in", f"{text}: {share}"
+        yield Field("" if number else "Idle in", f"{text}: {share}")
     if everything and (rest := len(shown) - _MOST_PLACES_IN_FULL) > 0:
-        yield "", f"and {rest:,} more: see --json."
+        yield Field("", f"and {rest:,} more: see --json.")
 
 
 def resources(summary: Summary) -> Iterator[Field]:
@@ -284,21 +268,21 @@ def resources(summary: Summary) -> Iterator[Field]:
     if others := summary.other_gpus:
         means = [(gpu_label(gpu), gpu.util_mean_pct) for gpu in others]
         loads = [name if pct is None else f"{name} at {words.percent(pct)}" for name, pct in means]
-        yield "Others", f"Not used by the command, and not judged: {words.listing(loads, 8)}"
+        yield Field("Others", f"Not used by the command, and not judged: {words.listing(loads, 8)}")
     yield from _chip(summary)
     if summary.host is not None:
-        yield "CPU", _cpu(summary.host, summary)
-        yield "RAM", _ram(summary.host, summary)
+        yield Field("CPU", _cpu(summary.host, summary))
+        yield Field("RAM", _ram(summary.host, summary))
     if summary.energy_wh is not None:
         partial = summary.quality.unobserved_gpus or any(g.energy_wh is None for g in summary.gpus)
         which = "the GPUs that reported it" if partial else "the GPUs"
-        yield "Energy", f"{words.energy(summary.energy_wh)} drawn by {which}"
+        yield Field("Energy", f"{words.energy(summary.energy_wh)} drawn by {which}")
     if summary.training:
-        yield "Training", "; ".join(_training(summary.training))
+        yield Field("Training", "; ".join(_training(summary.training)))
     job = summary.job
     failed = job and summary.ended and not summary.tasks and job.state not in ("COMPLETED", None)
     if failed and (readings := list(_last_readings(summary))):
-        yield "The end", f"In the last 30s recorded, {words.listing(readings)}"
+        yield Field("The end", f"In the last 30s recorded, {words.listing(readings)}")
 
 
 def _cpu(host: HostUsage, summary: Summary) -> str:
@@ -386,7 +370,7 @@ def data_quality(summary: Summary, everything: bool) -> list[Field]:
         remarks.append(f"Not checked, for lack of data: {', '.join(skipped)}.")
     elif skipped and summary.gpus:
         remarks.append(f"{len(skipped)} checks need a longer run or more data: see --all.")
-    return [("Data", _coverage(summary)), *(("", remark) for remark in remarks)]
+    return [Field("Data", _coverage(summary)), *(Field("", remark) for remark in remarks)]
 
 
 def _coverage(summary: Summary) -> str:
@@ -441,7 +425,5 @@ def _events(events: Sequence[Event]) -> Iterator[str]:
             text += f", {times:,} times"
         if is_harmless(group[0]):
             text += ": NVIDIA's catalogue says that it needs no action"
-        message = group[0].message or ""
-        if len(message) > _LONGEST_MESSAGE:
-            message = f"{message[:_LONGEST_MESSAGE]}..."
+        message = words.cut(group[0].message or "", _LONGEST_MESSAGE)
         yield f"{text}: {message}" if message and xid is None else f"{text}."

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from pymon.analysis.gpu_names import gpu_label, gpu_ranges
 from pymon.analysis.model import GpuSummary, Summary
 from pymon.analysis.spans import Span
 from pymon.arrays import known_max, known_mean, running_total
+from pymon.views.page import Column, Table
 from pymon.waiting import NOISE_PCT
 
 Group = list[GpuSummary]
 
-LONGEST_LABEL = 18
+_LONGEST_LABEL, _SHORTEST_TIMELINE = 18, 12
 _MOST_ROWS = 8
 _ALIKE_PCT = 10.0  # GPUs whose mean utilisation differs by no more may share a row.
 # The characters for idle, and then for each eighth of full utilisation
@@ -55,9 +57,10 @@ def group_gpus(summary: Summary) -> list[Group]:
     return [[gpus[place] for place in sorted(group)] for group in groups]
 
 
-def figures(groups: list[Group], summary: Summary) -> list[list[str]]:
-    """Return a heading and a row for each group, without the columns that no GPU reported."""
-    columns = [["GPU", *(_label(group, summary) for group in groups)]]
+def table(groups: list[Group], summary: Summary, unicode: bool = True) -> Table:
+    """Make a row for each group, without the columns that no GPU reported."""
+    labels = [_label(group, summary) for group in groups]
+    columns = [Column("GPU", labels, is_text=True, narrowest=_LONGEST_LABEL)]
     for heading, cells in {
         "Util": [_mean(group, "util_mean_pct", words.percent) for group in groups],
         "SM": [_mean(group, "sm_active_mean_pct", words.percent) for group in groups],
@@ -66,8 +69,11 @@ def figures(groups: list[Group], summary: Summary) -> list[list[str]]:
         "Temp": [_temperature(group) for group in groups],
     }.items():
         if any(cells) or heading == "Util":
-            columns.append([heading, *(cell or "?" for cell in cells)])
-    return [list(row) for row in zip(*columns, strict=True)]
+            columns.append(Column(heading, [cell or "?" for cell in cells]))
+    if summary.span and any(gpu.trace for gpu in summary.gpus):
+        draw = partial(_timelines, groups, summary, unicode)
+        columns.append(Column("", (), True, priority=0, narrowest=_SHORTEST_TIMELINE, fill=draw))
+    return Table(columns)
 
 
 def _label(group: Group, summary: Summary) -> str:
@@ -82,7 +88,7 @@ def _label(group: Group, summary: Summary) -> str:
         return f"{first.job_id} {label}" if summary.tasks else label
     labels = gpu_ranges(group)
     named = words.listing(labels)
-    fits = len(labels) <= 3 and len(named) <= LONGEST_LABEL and not summary.tasks
+    fits = len(labels) <= 3 and len(named) <= _LONGEST_LABEL and not summary.tasks
     return named if fits else words.count(len(group), "GPU")
 
 
@@ -105,7 +111,7 @@ def _temperature(group: Group) -> str:
     return "" if hottest is None else f"{hottest:.0f}C"
 
 
-def timelines(groups: list[Group], summary: Summary, width: int, unicode: bool) -> list[str]:
+def _timelines(groups: list[Group], summary: Summary, unicode: bool, width: int) -> list[str]:
     """Return a heading, and each group's utilisation over time as `width` characters.
 
     A job's attempts are laid end to end, without the waits between them.

@@ -1,18 +1,10 @@
-"""Builds self-contained HTML pages. All text goes through `element`, which escapes it."""
+"""Renders a page as self-contained HTML. All text goes through `element`, which escapes it."""
 
-import base64
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
-from typing import Any
 
-import numpy as np
-
-from pymon import words
-from pymon.arrays import Floats
-from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, Line, Panel
-from pymon.views.idle_time import Box, colour_of, words_for
+from pymon.views.page import Block, Card, Code, Field, Table, Text
 from pymon.words import printable
 
 # With this Content Security Policy, the browser refuses every network request.
@@ -20,7 +12,10 @@ _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 )
 # Without these classes, Jupyter would typeset what a name has between dollar signs.
-NO_MATHS = "tex2jax_ignore mathjax_ignore"
+_NO_MATHS = "tex2jax_ignore mathjax_ignore"
+# A notebook has no style sheet of pymon's, so a card brings its own style.
+_CARD_STYLE = "border-left:4px solid {};margin:10px 0;padding:2px 12px"
+_CARD_COLOURS = {"bad": "#d62728", "doubt": "#e69f00"}
 
 
 class Html(str):
@@ -34,17 +29,61 @@ def element(tag: str, *content: str, **attributes: str) -> Html:
     return Html(f"<{tag}{named}>{''.join(inner)}</{tag}>")
 
 
-def table(rows: Sequence[Sequence[str]], class_: str = "") -> Html:
-    """Build a table whose first row is its heading."""
-    lines = (
-        element("tr", *(element("td" if number else "th", cell) for cell in row))
-        for number, row in enumerate(rows)
+def document(title: str, blocks: Iterable[Block | Html]) -> str:
+    """Render a whole file. Markup among the blocks, such as a chart, is taken as it is."""
+    head = Html(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<link rel="icon" href="data:,">'
     )
-    return element("div", element("table", *lines), class_=f"wide {class_}".strip())
+    style = element("style", resource("page.css"))
+    body = element("body", element("h1", title), *(_render(block, "h2") for block in blocks))
+    whole = element("html", element("head", head, element("title", title), style), body, lang="en")
+    return f"<!doctype html>{whole}\n"
 
 
-def fields(labelled: Iterable[tuple[str, str]]) -> list[Html]:
-    return [element("p", element("b", f"{label} "), text) for label, text in labelled]
+def notebook_cell(blocks: Iterable[Block]) -> Html:
+    """Render plain markup without scripts, which takes the notebook's own style."""
+    return element("div", *(_render(block, "h4") for block in blocks), class_=_NO_MATHS)
+
+
+def table(shown: Table, class_: str = "") -> Html:
+    """Render every column but one that fills a terminal's line. A cell may be markup."""
+    columns = [column for column in shown.columns if not column.fill]
+    heading = element("tr", *(element("th", column.heading) for column in columns))
+    cells = zip(*(column.cells for column in columns), strict=True)
+    rows = (element("tr", *(element("td", cell) for cell in row)) for row in cells)
+    return element("div", element("table", heading, *rows), class_=f"wide {class_}".strip())
+
+
+def _render(block: Block | Html, heading_tag: str) -> Html:
+    match block:
+        case Text(text, "heading"):
+            return element(heading_tag, text)
+        case Text(text, style, lead):
+            return element("p", f"{lead} {text}".strip(), class_=style) if text else Html()
+        case Field(label, text, style):
+            return element("p", element("b", f"{label} "), text, class_=style)
+        case Card():
+            return _card(block)
+        case Code(lines):
+            return element("pre", *(element("div", line) for line in lines))
+        case Table():
+            return table(block)
+    return block
+
+
+def _card(card: Card) -> Html:
+    title, fields, link = card
+    parts = [element("p", element("b", f"{title.label}: {title.text}"))]
+    parts += (_render(field, "") for field in fields)
+    if link:
+        is_web = link.startswith(("https://", "http://"))
+        parts.append(
+            element("p", element("a", link, href=link, rel="noreferrer") if is_web else link)
+        )
+    style = _CARD_STYLE.format(_CARD_COLOURS[title.label_style])
+    return element("div", *parts, class_="finding", style=style)
 
 
 def hours_bar(shares: dict[str, float], class_: str = "hours") -> Html:
@@ -59,135 +98,5 @@ def hours_key(lead: str, texts: dict[str, str]) -> Html:
     return element("p", lead, *keys, class_="quiet")
 
 
-def page(title: str, parts: Iterable[str]) -> str:
-    head = Html(
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<link rel="icon" href="data:,">'
-    )
-    style = element("style", _resource("page.css"))
-    body = element("body", element("h1", title), *parts)
-    whole = element("html", element("head", head, element("title", title), style), body, lang="en")
-    return f"<!doctype html>{whole}\n"
-
-
-def chart(figure: Figure) -> Html:
-    """Embed a figure, with Plotly and the script that draws it."""
-    if not figure.panels:
-        return element("p", "There are no readings to plot.")
-    hint = (
-        f"{figure.axis[0]}. Drag to zoom all panels. A line is a mean, and its band spans the "
-        "lowest and highest reading. A break, or grey in a map, was not observed. "
-    )
-    return Html(
-        element("p", hint, element("button", "Show all", id="whole"), class_="quiet")
-        + "".join(element("p", text, class_="quiet") for text in figure.left_out)
-        + element("div", id="chart")
-        + _data("figure", _chart_data(figure))
-        + element("script", _resource("package_data/plotly.min.js", "plotly"))
-        + element("script", _resource("chart.js"))
-        + "".join(_against_steps(figure))
-    )
-
-
-def _against_steps(figure: Figure) -> Iterable[Html]:
-    if titles := [panel.title for panel in figure.panels if panel.by_step]:
-        places = (element("figure", element("figcaption", text), element("div")) for text in titles)
-        yield element("h2", "Against steps")
-        yield element("section", *places, id="by-step")
-        yield element("script", _resource("steps.js"))
-
-
-def flame_graph(graphs: dict[str, list[Box]]) -> Html:
-    """Embed what `idle_time.flame_graphs` returns, with the script that draws it."""
-
-    def box_data(box: Box, total_s: float) -> dict[str, Any]:
-        share = words.percent(100 * box.gpu_s / total_s)
-        return box.call._asdict() | {
-            "function": printable(box.call.function),
-            "file": printable(box.call.file),
-            "caller": box.caller,
-            "gpu_s": box.gpu_s,
-            "cost": f"{words.amount(box.gpu_s / 3600)} GPU-hours, {share} of this graph",
-            "activity": box.activity and f"Mostly {words_for(box.activity)}",
-            "colour": box.activity and colour_of(box.activity),
-        }
-
-    data = {
-        name: [box_data(box, boxes[0].gpu_s) for box in boxes] for name, boxes in graphs.items()
-    }
-    hint = (
-        "A box is as wide as the idle GPU time in that call, and lies beneath its caller. Your own "
-        "code is dark, and libraries are pale. Click a box to zoom, and the top one to go back. "
-    )
-    switch = Html('<input type="checkbox" id="flame-libraries">')
-    return Html(
-        element("p", hint, element("label", switch, "Show libraries' frames"), class_="quiet")
-        + element("div", id="flame")
-        + element("div", id="flame-tip", hidden="")
-        + _data("flame-data", data)
-        + element("script", _resource("flame.js"))
-    )
-
-
-def _data(name: str, content: object) -> Html:
-    # Inside a script, only "<" can end the element or open a comment.
-    text = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
-    return element("script", Html(text), id=name, type="application/json")
-
-
-def _resource(name: str, package: str = "pymon.views") -> Html:
+def resource(name: str, package: str = "pymon.views") -> Html:
     return Html(files(package).joinpath(name).read_text("utf-8"))
-
-
-def _chart_data(figure: Figure) -> dict[str, Any]:
-    """Convert a figure to the data that chart.js reads."""
-    title, unit_s = figure.axis
-    axes: dict[int, tuple[int, Floats]] = {}  # A GPU's lines share their x, which is stored once.
-
-    def line_data(line: Line, width: int) -> dict[str, Any]:
-        axis, _ = axes.setdefault(id(line.x), (len(axes), line.x))
-        return values_data(line, width) | {"x": axis}
-
-    def values_data(line: Line, width: int) -> dict[str, Any]:
-        parts = {"mean": line.mean, "low": line.low, "high": line.high}
-        packed = {name: _packed(part, width) for name, part in parts.items() if part is not None}
-        return {"label": printable(line.label), "colour": line.colour, **packed}
-
-    def panel_data(panel: Panel) -> dict[str, Any]:
-        heat = panel.heat and {
-            "labels": [printable(label) for label in panel.heat.labels],
-            "cells": _packed(panel.heat.cells.ravel(), 1),
-        }
-        # Two bytes are enough for a sensor, but a loss can span many orders of magnitude.
-        lines = [line_data(line, 2 if panel.unit else 4) for line in panel.lines]
-        layers = [vars(layer) | {"heights": _packed(layer.heights, 2)} for layer in panel.layers]
-        by_step = [values_data(line, 4) | {"x": _packed(line.x, 4)} for line in panel.by_step]
-        drawn = {"lines": lines, "heat": heat, "layers": layers, "by_step": by_step}
-        return vars(panel) | {"title": printable(panel.title), **drawn}
-
-    return {
-        "axisTitle": title,
-        "start": figure.start / unit_s,
-        "end": figure.seconds / unit_s,
-        "panels": [panel_data(panel) for panel in figure.panels],
-        "axes": [_packed(x / unit_s, 4) for _, x in axes.values()],
-        "shades": [
-            vars(shade)
-            | {"label": printable(shade.label)}
-            | {"start": shade.start / unit_s, "end": shade.end / unit_s}
-            for shade in figure.shades
-        ],
-        "colours": {"heat": HEAT, "unobserved": UNOBSERVED, **SHADES},
-    }
-
-
-def _packed(values: Floats, width: int) -> dict[str, Any]:
-    """Quantise values to integers of `width` bytes, in Base64. The largest integer means NaN."""
-    known = values[np.isfinite(values)]
-    least, most = (float(known.min()), float(known.max())) if len(known) else (0.0, 0.0)
-    missing = 256**width - 1
-    step = (most - least) / (missing - 1) or 1.0
-    codes = np.where(np.isfinite(values), np.rint((values - least) / step), missing)
-    data = base64.b64encode(codes.astype(f"<u{width}").tobytes()).decode()
-    return {"least": least, "step": step, "width": width, "data": data}

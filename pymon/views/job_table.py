@@ -5,53 +5,26 @@ from datetime import datetime
 from itertools import chain, repeat
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
-
 from pymon.job import Job
-from pymon.views.terminal import GAP, Page, Terminal
-from pymon.words import printable
-
-Verdict = Mapping[str, Any]
+from pymon.views.page import Table
 
 _NARROWEST_NAME = 12
-_RIGHT_ALIGNED = ("ELAPSED", "ATTEMPTS", "GPUS", "UTIL")
-_DROPPED_IN_TURN = ("STARTED", "ATTEMPTS", "GPUS", "ELAPSED", "UTIL", "VERDICT")
 
 
-def rows(jobs: Sequence[Job]) -> list[list[str]]:
-    """Return the heading and every cell of each job."""
-    cells = [_cells(job, None) for job in jobs]
-    return [list(cells[0]), *(list(row.values()) for row in cells)]
-
-
-def lines(jobs: Sequence[Job], width: int, verdicts: Sequence[Verdict] = ()) -> list[str]:
-    """Return the heading and a line for each job, dropping columns and shortening names to fit."""
+def table(jobs: Sequence[Job], verdicts: Sequence[Mapping[str, Any]] = ()) -> Table:
+    """Make a row for each job. `verdicts` has the first jobs' `util_mean_pct` and `verdict`."""
     known = chain(verdicts, repeat({} if verdicts else None))
     rows = [_cells(job, verdict) for job, verdict in zip(jobs, known, strict=False)]
-    rows.insert(0, {title: title for title in rows[0]})
-    widths = {title: max(cell_len(row[title]) for row in rows) for title in rows[0]}
-    name_width = widths.pop("NAME")
+    shown = Table.of_rows(rows, texts=("CLUSTER", "STATE", "STARTED", "VERDICT", "NAME"))
     if len({job.cluster for job in jobs}) == 1:
-        del widths["CLUSTER"]
+        shown = shown.without("CLUSTER")
     if all(job.attempts == 1 for job in jobs):
-        del widths["ATTEMPTS"]
-
-    def used() -> int:
-        return sum(size + GAP for size in widths.values())
-
-    for title in _DROPPED_IN_TURN:
-        if width - used() < min(name_width, _NARROWEST_NAME):
-            widths.pop(title, None)
-    name_width = max(width - used(), len("NAME"))
-    page = Page(Terminal(used() + name_width))  # Wider than `width`, rather than cut an id
-    page.table(
-        [[*(row[key] for key in widths), _cut(row["NAME"], name_width)] for row in rows],
-        "".join(">" if title in _RIGHT_ALIGNED else "<" for title in [*widths, "NAME"]),
-    )
-    return str(page).splitlines()
+        shown = shown.without("ATTEMPTS")
+    shown = shown.dropping("STARTED", "ATTEMPTS", "GPUS", "ELAPSED", "UTIL", "VERDICT")
+    return shown.with_column("NAME", narrowest=_NARROWEST_NAME, keeps_start=True)
 
 
-def _cells(job: Job, verdict: Verdict | None) -> dict[str, str]:
+def _cells(job: Job, verdict: Mapping[str, Any] | None) -> dict[str, str]:
     start = job.past_attempts[0].start_time if job.past_attempts else job.start_time
     cells = {
         "JOB": job.id,
@@ -67,11 +40,7 @@ def _cells(job: Job, verdict: Verdict | None) -> dict[str, str]:
         cells["UTIL"] = None if util is None else f"{util:.0f}%"
         cells["VERDICT"] = verdict.get("verdict")
     cells["NAME"] = job.name
-    return {title: printable(text or "-") for title, text in cells.items()}
-
-
-def _cut(name: str, width: int) -> str:
-    return name if cell_len(name) <= width else set_cell_size(name, width - 3) + "..."
+    return {title: text or "-" for title, text in cells.items()}
 
 
 def _when(moment: datetime) -> str:

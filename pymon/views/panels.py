@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymon import schema, words
+from pymon.analysis.metrics import Curve
 from pymon.analysis.model import NodeUsage, Summary
 from pymon.analysis.resampling import labelled_series, means_between
 from pymon.analysis.sensors import flagged_causes
 from pymon.analysis.series import Series
 from pymon.analysis.spans import Span
-from pymon.analysis.training import Curve, losses_first, read_logged
+from pymon.analysis.training import losses_first, read_logged
 from pymon.arrays import Floats, highest, numbers
 from pymon.errors import UsageError
 from pymon.run import Run

@@ -1,13 +1,14 @@
 """Shows where a running job's ranks are. Those at one place are named together."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pymon import words
 from pymon.frames import ACTIVITIES
 from pymon.live.whereabouts import Sighting
-from pymon.views.terminal import LABEL_WIDTH, Page
+from pymon.views.page import Block, Field, Text
+from pymon.views.terminal import LABEL_WIDTH, Terminal
 
 _MOST_PLACES = 8
 _STATES = {"io": "waiting for I/O", "waiting": ACTIVITIES["waiting"]}
@@ -18,8 +19,10 @@ class Rank(NamedTuple):
     seen: Sighting
 
 
-def write_ranks(page: Page, ranks: Sequence[Rank], now: float, most_lines: int) -> None:
-    """Write the commonest place and then the rarest ones, so that the odd rank is never cut off."""
+def places(
+    ranks: Sequence[Rank], now: float, terminal: Terminal, most_lines: int
+) -> Iterator[Block]:
+    """Give the commonest place and then the rarest ones, so that the odd rank is never cut off."""
     by_place: dict[object, list[Rank]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: (rank.seen.rank or 0, rank.seen.gpus or "")):
         reading = rank.seen.reading
@@ -33,23 +36,23 @@ def write_ranks(page: Page, ranks: Sequence[Rank], now: float, most_lines: int) 
     # Processes that mp.spawn starts, and an array's tasks, have the same rank or none.
     numbers = {rank.seen.rank for rank in ranks}
     numbered = None not in numbers and len(numbers) == len(ranks)
-    width = page.terminal.width - LABEL_WIDTH
+    width = terminal.width - LABEL_WIDTH
     for group in shown:
         seen = group[0].seen
         doing = ACTIVITIES[seen.reading.activity] if seen.reading else _state(seen.state)
         ending = f": {doing}, {_age(group, now)} ago"
-        who = page.shortened(_who(group, numbered), max(width - len(ending), 12))
+        who = terminal.shortened(_who(group, numbered), max(width - len(ending), 12))
         is_odd = len(group) == 1 and len(commonest) > max(len(ranks) / 2, 1)
         label = "Now" if group is commonest else ""
-        page.field(label, page.shortened(who + ending, width), "bold yellow" if is_odd else "")
+        yield Field(label, terminal.shortened(who + ending, width), "doubt" if is_odd else "")
         if seen.reading:
             frame, inside = seen.reading[:2]
             place = f"{frame}, inside {inside}" if inside else str(frame)
             place = place if len(place) <= width - 2 else str(frame)  # Rather than cut it
-            page.paragraph(page.shortened(place, width - 2), lead=" " * (LABEL_WIDTH + 2))
+            yield Text(terminal.shortened(place, width - 2), lead=" " * (LABEL_WIDTH + 2))
     if rest := groups[len(shown) :]:
         elsewhere = words.count(len(rest), "other place")
-        page.field("", f"{sum(map(len, rest))} more at {elsewhere}", "dim")
+        yield Field("", f"{sum(map(len, rest))} more at {elsewhere}", "quiet")
 
 
 def _state(state: str | None) -> str:

@@ -1,45 +1,51 @@
 """Makes the report of `pymon plot`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pymon import words
 from pymon.analysis.findings.where import FEW_SAMPLES
-from pymon.analysis.model import Finding, Place, Summary
-from pymon.analysis.rules import Rules
-from pymon.analysis.summarize import summarize_all
+from pymon.analysis.model import Place, Summary
 from pymon.frames import Frame
 from pymon.run import Run
-from pymon.views import content, gpu_table, html, idle_time, profiled
-from pymon.views.figure import WHOLE_RUN, Figure, Window
+from pymon.views import content, gpu_table, html, html_charts, idle_time
+from pymon.views import summary as sections
+from pymon.views.figure import WHOLE_RUN, Figure, Shade, Window
 from pymon.views.html import Html, element
+from pymon.views.page import Block, Table, Text
 from pymon.views.panels import describe_run
+from pymon.views.trace import NAME_NOISE
 from pymon.words import printable
 
 KINDS = ("html", "png", "svg", "pdf")
 _HTML_POINTS, _IMAGE_POINTS = 2400, 350
 _MOST_TABLE_ROWS, _MOST_PLACES = 1000, 12
+_MOST_TRACES, _MOST_OPERATIONS, _LONGEST_OPERATION = 64, 8, 110
 
 
-class Report(NamedTuple):
-    label: str  # The job's id or the log's name
-    content: bytes
+class _ImportedTrace(NamedTuple):
+    """One profiler trace's rows. Each repeats the figures of the whole trace."""
+
+    label: str
+    job: str  # Empty unless it is one of an array's tasks
+    start: float  # In seconds from the start of its run
+    rows: list[dict[str, Any]]
 
 
-def plot(
+def draw(
     runs: Sequence[Run],
-    rules: Rules | None = None,
+    summary: Summary,
     kind: str = "html",
     panels: Sequence[str] = (),
     title: str | None = None,
     window: Window = WHOLE_RUN,
-) -> Report:
+) -> bytes:
     """Draw a job as html, png, svg or pdf. `panels` keeps those with such a word in their title."""
-    summary = summarize_all(runs, rules)
     figure = describe_run(runs, summary, _HTML_POINTS if kind == "html" else _IMAGE_POINTS, window)
-    traces = profiled.read_traces(runs, summary)
-    figure.shades += profiled.shades(traces, figure)
+    traces = _read_traces(runs, summary)
+    figure.shades += _trace_shades(traces, figure)
     if panels:
         figure.keep_panels(panels)
     header = content.header(summary, every_attempt=kind == "html")
@@ -48,56 +54,48 @@ def plot(
     if window != WHOLE_RUN:
         header.details.append("panels: part of the run, text: all of it")
     if kind == "html":
-        page = html.page(header.title, _run_parts(header, summary, figure, traces))
-        return Report(summary.label, page.encode())
+        return html.document(header.title, _page(header, summary, figure, traces)).encode()
     from pymon.views.image import to_image  # matplotlib is slow to import.
 
-    return Report(summary.label, to_image(figure, summary, kind, header))
+    return to_image(figure, summary, kind, header)
 
 
-def _run_parts(
-    header: content.Header, summary: Summary, figure: Figure, traces: Sequence[profiled.Profiled]
-) -> Iterator[Html]:
-    for line in [*header.details, *map(" ".join, header.attempts)]:
-        yield element("p", line, class_="quiet")
-    yield element("p", content.verdict(summary), class_=f"verdict {summary.verdict}")
+def _page(
+    header: content.Header, summary: Summary, figure: Figure, traces: Sequence[_ImportedTrace]
+) -> Iterator[Block | Html]:
+    yield from (Text(line, "quiet") for line in [*header.details, *map(" ".join, header.attempts)])
+    yield Text(content.verdict(summary), sections.verdict(summary).style)
     if (spent := summary.gpu_hours) and (hours := content.hours(summary)):
         yield html.hours_bar({part: value / spent.total for part, value in asdict(spent).items()})
         yield html.hours_key(*hours)
-    yield from (_finding(finding, summary) for finding in summary.findings)
-    if summary.sbatch:
-        yield element("p", content.SBATCH_TITLE)
-        yield element("pre", *(element("div", f"#SBATCH {option}") for option in summary.sbatch))
+    yield from sections.findings(summary, every_finding=True)
+    yield from sections.sbatch_lines(summary)
     if summary.idle_in:
-        yield element("h2", "Where the GPUs waited")
         yield from _places(summary.idle_in)
     if (idle := summary.idle_stacks) and (graphs := idle_time.flame_graphs(idle, summary.idle_in)):
-        yield element("h2", "Flame graph of idle time")
-        yield html.flame_graph(graphs)
-    yield element("h2", "Timeline")
-    yield html.chart(figure)
-    yield from profiled.section(traces)
+        yield from (Text("Flame graph of idle time", "heading"), html_charts.flame_graph(graphs))
+    yield from (Text("Timeline", "heading"), html_charts.chart(figure))
+    yield from _trace_section(traces)
     if groups := [[gpu] for gpu in summary.gpus[:_MOST_TABLE_ROWS]]:
-        yield element("h2", "GPUs")
-        yield html.table(gpu_table.figures(groups, summary))
+        yield from (Text("GPUs", "heading"), gpu_table.table(groups, summary))
     if (rest := len(summary.gpus) - _MOST_TABLE_ROWS) > 0:
-        yield element("p", f"`pymon summary --json` has {rest:,} more.", class_="quiet")
-    yield element("h2", "Resources and data")
-    yield from html.fields(content.resources(summary))
-    yield from html.fields(content.data_quality(summary, everything=True))
+        yield Text(f"`pymon summary --json` has {rest:,} more.", "quiet")
+    yield Text("Resources and data", "heading")
+    yield from content.resources(summary)
+    yield from content.data_quality(summary, everything=True)
 
 
-def _places(places: Sequence[Place]) -> Iterator[Html]:
-    heading = ["Line", "Inside", "Activity", "GPU-hours", "Share of idle time", "Samples"]
+def _places(places: Sequence[Place]) -> Iterator[Block | Html]:
     shown, rest = places[:_MOST_PLACES], places[_MOST_PLACES:]
-    yield html.table([heading, *map(_place_row, shown)], "places")
+    yield Text("Where the GPUs waited", "heading")
+    yield html.table(Table.of_rows(map(_place_row, shown)), "places")
     if rest:
         share = words.percent(sum(place.share_pct for place in rest))
         text = f"`pymon summary --json` lists {len(rest):,} more, with {share} of the idle time."
-        yield element("p", text, class_="quiet")
+        yield Text(text, "quiet")
 
 
-def _place_row(place: Place) -> list[str]:
+def _place_row(place: Place) -> dict[str, str]:
     line = str(Frame(place.file, place.function, place.line))
     colour = f"background:{idle_time.colour_of(place.activity)}"
     key = element("span", class_="key", style=colour)
@@ -108,27 +106,77 @@ def _place_row(place: Place) -> list[str]:
         rough = [text if text.startswith("<") else f"about {text}" for text in (hours, share)]
         rough.append(f"only {samples}")
         hours, share, samples = (element("span", text, class_="few") for text in rough)
-    return [
-        element("span", line, title=printable(place.file)),
-        place.inside or "",
-        element("span", key, idle_time.words_for(place.activity)),
-        hours,
-        element("span", bar, share),
-        samples,
+    return {
+        "Line": element("span", line, title=printable(place.file)),
+        "Inside": place.inside or "",
+        "Activity": element("span", key, idle_time.words_for(place.activity)),
+        "GPU-hours": hours,
+        "Share of idle time": element("span", bar, share),
+        "Samples": samples,
+    }
+
+
+def _read_traces(runs: Sequence[Run], summary: Summary) -> list[_ImportedTrace]:
+    """List the traces by task and time, and number them."""
+    found: list[_ImportedTrace] = []
+    for run, own in zip(runs, summary.tasks or (summary,), strict=True):
+        span = own.span if summary.is_array else summary.span
+        by_trace = defaultdict(list)
+        for row in run.traces.to_pylist():
+            start = row["time"].timestamp() - row["duration_s"] - (span.start if span else 0.0)
+            by_trace[start, row["file"]].append(row)
+        job = run.job.id if run.job and summary.tasks else ""
+        for (start, _), rows in sorted(by_trace.items()):
+            found.append(_ImportedTrace(f"trace {len(found) + 1}", job, start, rows))
+    return found
+
+
+def _trace_shades(traces: Sequence[_ImportedTrace], figure: Figure) -> list[Shade]:
+    """Mark the traces that lie in the part of the run that the figure shows."""
+    marked = [
+        Shade(trace.label, "trace", trace.start, trace.start + trace.rows[0]["duration_s"])
+        for trace in traces[:_MOST_TRACES]
     ]
+    return [each for each in marked if figure.start <= each.end and each.start <= figure.seconds]
 
 
-def _finding(finding: Finding, summary: Summary) -> Html:
-    title = element("b", f"{finding.severity.capitalize()}: {content.titled(finding)}")
-    advice = [f"{text} " for text in (finding.advice, finding.site_advice) if text]
-    if link := finding.link:
-        is_web = link.startswith(("https://", "http://"))
-        advice.append(element("a", link, href=link, rel="noreferrer") if is_web else link)
-    return element(
-        "div",
-        element("p", title, content.cost(finding, summary)),
-        element("p", finding.evidence),
-        *html.fields([("Where", finding.where_text)] if finding.where_text else []),
-        element("p", *advice),
-        class_=f"finding {finding.severity}",
-    )
+def _trace_section(traces: Sequence[_ImportedTrace]) -> Iterator[Block | Html]:
+    if traces:
+        yield Text("Profiler traces", "heading")
+    for trace in traces[:_MOST_TRACES]:
+        heading = element(
+            "summary", element("b", trace.label.capitalize()), f" {_trace_figures(trace)}"
+        )
+        file = element("p", f"`pymon trace` says more of {trace.rows[0]['file']}", class_="quiet")
+        unfolded = {"open": ""} if trace is traces[0] else {}
+        yield element("details", heading, *_operations(trace.rows), file, **unfolded)
+    if (rest := len(traces) - _MOST_TRACES) > 0:
+        yield Text(f"`pymon export --table traces` has {rest:,} more.", "quiet")
+
+
+def _trace_figures(trace: _ImportedTrace) -> str:
+    row = trace.rows[0]
+    whose = [trace.job, row["node"], None if row["rank"] is None else f"rank {row['rank']}"]
+    text = f"({', '.join(filter(None, whose))}) at {words.duration(max(trace.start, 0))}, "
+    text += f"for {words.duration(seconds := row['duration_s'])}."
+    if seconds and row["gpu_count"]:
+        share = words.percent(100 * row["kernel_busy_s"] / seconds / row["gpu_count"])
+        text += f" Kernels ran for {share} of it."
+    if seconds and row["loader_wait_s"] is not None:
+        share = words.percent(100 * row["loader_wait_s"] / seconds)
+        text += f" The program waited for the data loader for {share} of it."
+    return text
+
+
+def _operations(rows: list[dict[str, Any]]) -> Iterator[Html]:
+    def cells(row: dict[str, Any]) -> dict[str, str]:
+        name = words.cut(NAME_NOISE.sub("", row["name"]), _LONGEST_OPERATION)
+        return {
+            row["kind"].capitalize(): element("span", name, title=printable(row["name"])),
+            "Count": f"{row['count']:,}",
+            "GPU time" if row["gpu_count"] else "CPU time": words.step_time(row["total_s"]),
+        }
+
+    for kind in ("operator", "kernel"):
+        if top := [row for row in rows if row["kind"] == kind][:_MOST_OPERATIONS]:
+            yield html.table(Table.of_rows(map(cells, top)), "operations")

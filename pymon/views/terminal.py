@@ -1,24 +1,32 @@
-"""Lays out text and tables with rich, for a terminal's width, colours and encoding."""
+"""Renders a page as text, for a terminal's width, colours and encoding."""
 
 import io
 import locale
 import os
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TextIO
 
+from rich import text as rich_text
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from pymon.views.page import Block, Card, Code, Column, Field, Style, Table, Text
 from pymon.words import printable
 
-GAP = 2  # Between a table's columns
 NARROWEST = 60
 LABEL_WIDTH = 10
-_NARROWEST_FIRST_COLUMN = 8
+_COLUMN_GAP = 2
+_ANSI = {
+    "heading": "1",
+    "strong": "1",
+    "quiet": "2",
+    "good": "1;32",
+    "doubt": "1;33",
+    "bad": "1;31",
+}
 
 
 @dataclass(frozen=True)
@@ -39,84 +47,156 @@ class Terminal:
         utf8 = all(name.lower().replace("-", "") == "utf8" for name in encodings)
         return cls(width, color, utf8 and not plain_locale)
 
+    def render(self, blocks: Iterable[Block]) -> str:
+        return "\n".join(self.lines(blocks))
 
-class Page:
-    """Collects lines of text. It escapes all that it is given, and reads none of it as markup."""
+    def lines(self, blocks: Iterable[Block]) -> list[str]:
+        """Render the blocks, with no blank line at either end or after another."""
+        lines: list[str] = []
+        for block in blocks:
+            for line in self._block_lines(block):
+                if line or (lines and lines[-1]):
+                    lines.append(line)
+        return lines[:-1] if lines and not lines[-1] else lines
 
-    def __init__(self, terminal: Terminal) -> None:
-        self.terminal = terminal
-        self._lines: list[str] = []
-        self._console = Console(
-            file=io.StringIO(),
-            width=terminal.width,
-            height=1,  # Without it, rich ignores the width where TERM is dumb.
-            color_system="standard" if terminal.color else None,
-            force_jupyter=False,
-        )
+    def escaped(self, text: str) -> str:
+        text = printable(text)
+        return text if self.unicode else text.encode("ascii", "backslashreplace").decode()
 
-    def __str__(self) -> str:
-        return "\n".join(self._lines).strip("\n")
-
-    def blank(self) -> None:
-        if self._lines and self._lines[-1]:
-            self._lines.append("")
-
-    def paragraph(self, text: str, style: str = "", lead: str = "", lead_style: str = "") -> None:
-        """Add wrapped text after `lead`, with later lines indented to match."""
-        margin = Text(lead, lead_style)
-        for line in self._text(text, style).wrap(self._console, self.terminal.width - len(lead)):
-            self._print(Text.assemble(margin, line))
-            margin = Text(" " * len(lead))
-
-    def lines(self, lines: Sequence[str], style: str = "") -> None:
-        """Add lines that are already laid out. They are neither wrapped nor cut."""
-        with self._console.capture() as capture:
-            self._console.print(*(self._text(t, style) for t in lines), sep="\n", soft_wrap=True)
-        self._lines += capture.get().splitlines()
-
-    def field(self, label: str, text: str, style: str = "", label_style: str = "bold") -> None:
-        self.paragraph(text, style, label.ljust(LABEL_WIDTH), label_style)
-
-    def table(self, rows: Sequence[Sequence[str]], align: str) -> None:
-        """Add a table whose first row is its heading. `align` has < or > for each column.
-
-        If it is too wide, the first column is shortened, and then the right edge is cut off.
-        """
-        # The gaps are part of the cells, because rich's releases differ in how they count padding.
-        first_width, *widths = self.widths(rows)
-        widths = [GAP + width for width in widths]
-        room = max(self.terminal.width - sum(widths), _NARROWEST_FIRST_COLUMN)
-        widths.insert(0, min(first_width, room))
-        table = Table.grid()
-        table.width = sum(widths)  # Otherwise rich would cut digits off to make it fit.
-        for side, width in zip(align, widths, strict=True):
-            table.add_column(justify="left" if side == "<" else "right", width=width, no_wrap=True)
-        for number, (first, *rest) in enumerate(rows):
-            cells = [self.shortened(first, widths[0]), *(" " * GAP + cell for cell in rest)]
-            table.add_row(*map(self._text, cells), style=None if number else "bold")
-        self._print(table)
-
-    def widths(self, rows: Sequence[Sequence[str]]) -> list[int]:
-        """Measure each column in terminal cells."""
-        columns = zip(*rows, strict=True)
-        return [max(cell_len(self._escaped(cell)) for cell in column) for column in columns]
-
-    def shortened(self, text: str, width: int) -> str:
+    def shortened(self, text: str, width: int, keeps_start: bool = False) -> str:
         """Cut the middle out of text that is too wide. Labels usually differ at their ends."""
-        text = self._escaped(text)
+        text = self.escaped(text)
         if cell_len(text) <= width:
             return text
-        tail = (width - 2) // 2
+        tail = 0 if keeps_start else (width - 2) // 2
         return f"{set_cell_size(text, width - 2 - tail)}..{set_cell_size(text[::-1], tail)[::-1]}"
 
-    def _escaped(self, text: str) -> str:
-        text = printable(text)
-        return text if self.terminal.unicode else text.encode("ascii", "backslashreplace").decode()
+    def _block_lines(self, block: Block) -> Iterator[str]:
+        match block:
+            case Text(text, style, lead):
+                yield from self._wrapped(text, style, lead)
+            case Field(label, text, style, label_style):
+                yield from self._wrapped(text, style, label.ljust(LABEL_WIDTH), label_style)
+            case Card(title, fields, link):
+                yield ""
+                yield from self._block_lines(title)
+                for field in fields:
+                    text = f"{field.text} {link}" if link and field is fields[-1] else field.text
+                    yield from self._wrapped(text, "", f"  {field.label}".ljust(LABEL_WIDTH))
+                yield ""
+            case Code(lines):
+                yield from map(self.escaped, lines)
+            case Table():
+                layout = _fitted(block, self)
+                heading, *rows = layout.lines()
+                yield from (self._styled(heading, "strong"), *rows)
+                for key in layout.keys:
+                    yield from self._wrapped(key, "")
 
-    def _text(self, text: str, style: str = "") -> Text:
-        return Text(self._escaped(text), style)
+    def _wrapped(
+        self, text: str, style: Style, lead: str = "", lead_style: Style = ""
+    ) -> Iterator[str]:
+        margin = self._styled(lead, lead_style)
+        console = Console(file=io.StringIO(), force_jupyter=False)
+        for line in rich_text.Text(self.escaped(text)).wrap(console, self.width - len(lead)):
+            yield (margin + self._styled(line.plain.rstrip(), style)).rstrip()
+            margin = " " * len(lead)
 
-    def _print(self, content: Text | Table) -> None:
-        with self._console.capture() as capture:
-            self._console.print(content, no_wrap=True, overflow="crop")
-        self._lines += [line.rstrip() for line in capture.get().splitlines()]
+    def _styled(self, text: str, style: Style) -> str:
+        return f"\x1b[{_ANSI[style]}m{text}\x1b[0m" if self.color and style and text else text
+
+
+class _Layout:
+    """Lays out a table after some of its columns have given way."""
+
+    def __init__(self, table: Table, given_way: Sequence[Column], terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._columns: list[Column] = []
+        self._folded: list[Column] = []
+        self.keys: list[str] = []
+        for column in table.columns:
+            if not any(column is other for other in given_way):
+                self._columns.append(column)
+            elif column.gives_way == "fold":
+                self._folded.append(column)
+            elif column.gives_way == "number":
+                self._columns.append(self._numbered(column))
+        self._wanted = [max(map(cell_len, [c.heading, *c.cells])) for c in self._columns]
+        self._least = [
+            column.narrowest or 0 if column.fill else min(wanted, column.narrowest or wanted)
+            for column, wanted in zip(self._columns, self._wanted, strict=True)
+        ]
+        self._gap = _COLUMN_GAP
+        if self._spare(self._least) < 0:
+            self._gap = table.narrowest_gap
+
+    @property
+    def fits(self) -> bool:
+        return self._spare(self._least) >= 0
+
+    def lines(self) -> Iterator[str]:
+        """Yield the heading and rows. Figures are never cut, even if a line is then too long."""
+        columns = map(self._padded, self._columns, self._widths())
+        for row, cells in enumerate(zip(*columns, strict=True), -1):
+            yield (" " * self._gap).join(cells).rstrip()
+            if row >= 0 and self._folded:
+                yield from self._folded_lines(row)
+
+    def _spare(self, widths: Sequence[int]) -> int:
+        return self._terminal.width - sum(widths) - self._gap * (len(widths) - 1)
+
+    def _widths(self) -> list[int]:
+        """Give the spare room to shortened columns from the left, and the rest to a filling one."""
+        widths = list(self._least)
+        for place in sorted(range(len(widths)), key=lambda n: bool(self._columns[n].fill)):
+            wanted = self._terminal.width if self._columns[place].fill else self._wanted[place]
+            widths[place] = min(wanted, widths[place] + max(self._spare(widths), 0))
+        return widths
+
+    def _padded(self, column: Column, width: int) -> Iterator[str]:
+        for cell in column.fill(width) if column.fill else [column.heading, *column.cells]:
+            text = self._terminal.shortened(cell, width, column.keeps_start)
+            space = " " * (width - cell_len(text))
+            yield text + space if column.is_text else space + text
+
+    def _folded_lines(self, row: int) -> Iterator[str]:
+        line = ""
+        for column in self._folded:
+            pair = f"  {column.heading}={column.cells[row]}"
+            if line and cell_len(line + pair) > self._terminal.width:
+                yield line
+                line = ""
+            line += pair
+        yield line
+
+    def _numbered(self, column: Column) -> Column:
+        """Replace each cell that is wider than the heading with a number, and note the key."""
+        counts = Counter(cell for cell in column.cells if len(cell) > len(column.heading))
+        marks = {cell: f"[{n}]" for n, (cell, _) in enumerate(counts.most_common(), 1)}
+        key = ", ".join(f"{mark} {cell} ({counts[cell]:,})" for cell, mark in marks.items())
+        self.keys += ["", f"{column.heading}s: {key}."] if key else []
+        return replace(column, cells=[marks.get(cell, cell) for cell in column.cells])
+
+
+def _fitted(table: Table, terminal: Terminal) -> _Layout:
+    """Let columns give way until the table fits. Then bring back those that there is room for."""
+
+    def prepared(column: Column) -> Column:
+        heading, *cells = (
+            terminal.shortened(text, column.widest) if column.widest else terminal.escaped(text)
+            for text in (column.heading, *column.cells)
+        )
+        return replace(column, heading=heading, cells=cells)
+
+    def layout(priorities: set[int]) -> _Layout:
+        return _Layout(table, [c for c in table.columns if c.priority in priorities], terminal)
+
+    table = table._replace(columns=[*map(prepared, table.columns)])
+    given_way: set[int] = set()
+    for priority in sorted({c.priority for c in table.columns if c.priority is not None}):
+        if not layout(given_way).fits:
+            given_way.add(priority)
+    for priority in sorted(given_way, reverse=True):
+        if layout(given_way - {priority}).fits:
+            given_way.remove(priority)
+    return layout(given_way)

@@ -3,36 +3,22 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
+from itertools import starmap
 
 from pymon import words
 from pymon.live.recent import RecentGpu
 from pymon.live.running import Snapshot
 from pymon.live.standing import RunningJob
-from pymon.views.keys import quit_key
-from pymon.views.terminal import GAP, NARROWEST, Page, Terminal
+from pymon.views.page import GAP, Block, Table, Text
+from pymon.views.screen import live_screen
+from pymon.views.terminal import Terminal
 
 _REFRESH_S = 5.0
 _CPU_SHARE = 0.05  # Of one core, since this usually runs on a login node
 _LONGEST_NAME = 16
-_RIGHT_ALIGNED = ("GPUS", "UTIL", "MEM", "IDLE", "LEFT", "NEEDS")
-_DROPPED_IN_TURN = ("NAME", "MEM", "LEFT", "CLUSTER", "NEEDS", "USER")
 _PIPED_WIDTH = 200
-
-
-def on_node(snapshot: Snapshot, node: str) -> Snapshot:
-    """Keep the jobs on that node, and of their GPUs that node's. Their figures stay the job's."""
-    jobs = [
-        replace(job, gpus=tuple(gpu for gpu in job.gpus if gpu.node == node))
-        for job in snapshot.jobs
-        if node in job.nodes
-    ]
-    return replace(snapshot, jobs=jobs)
 
 
 def to_json(snapshot: Snapshot) -> str:
@@ -54,68 +40,59 @@ def print_once(snapshot: Snapshot, node: str | None) -> None:
 
 def show_screen(take: Callable[[], Snapshot], node: str | None) -> None:
     """Redraw the terminal until `q` is pressed."""
-    console, terminal = Console(), Terminal.of(sys.stdout)  # Before `Live` replaces sys.stdout
     started, snapshot = time.process_time(), take()  # An error here stays visible.
-    with Live(console=console, screen=True, auto_refresh=False) as live, quit_key() as wait:
+    with live_screen() as screen:
         while True:
-            terminal = replace(terminal, width=max(console.width, NARROWEST))
-            beside = len(to_text(snapshot, node, terminal, 0).splitlines()) + 3
-            text = to_text(snapshot, node, terminal, max(console.height - beside, 1))
-            live.update(Text.from_ansi(f"{text}\nPress q to quit.", no_wrap=True), refresh=True)
-            if wait(max(_REFRESH_S, (time.process_time() - started) / _CPU_SHARE)):
+            beside = len(to_text(snapshot, node, screen.terminal, 0).splitlines()) + 3
+            text = to_text(snapshot, node, screen.terminal, max(screen.height - beside, 1))
+            pause_s = max(_REFRESH_S, (time.process_time() - started) / _CPU_SHARE)
+            if not screen.show(f"{text}\nPress q to quit.", pause_s):
                 return
             started, snapshot = time.process_time(), take()
 
 
 def to_text(snapshot: Snapshot, node: str | None, terminal: Terminal, most_jobs: int) -> str:
-    page, jobs = Page(terminal), snapshot.jobs
-    place = f" on {node}" if node else ""
+    return terminal.render(_page(snapshot, node, most_jobs))
+
+
+def _page(snapshot: Snapshot, node: str | None, most_jobs: int) -> Iterator[Block]:
+    jobs, place = snapshot.jobs, f" on {node}" if node else ""
     if not jobs:
-        page.paragraph(f"No recorded job that has GPUs is running{place}.")
+        yield Text(f"No recorded job that has GPUs is running{place}.")
     else:
         gpus = words.count(sum(job.gpu_count for job in jobs), "GPU")
         wasted = sum(job.wasted_gpus or 0.0 for job in jobs)
         clock = time.strftime("%T", time.localtime(snapshot.time))
         heading = f"{clock}  {words.count(len(jobs), 'job')}{place}, with {gpus}."
-        page.paragraph(f"{heading} Idle lately: {wasted:.1f} GPUs' worth.", "bold")
-        page.blank()
+        yield from (Text(f"{heading} Idle lately: {wasted:.1f} GPUs' worth.", "heading"), GAP)
     if shown := jobs[:most_jobs]:
-        _write_jobs(page, shown)
+        yield _job_table(shown)
     if len(jobs) > len(shown):
-        page.paragraph(
-            f"And {len(jobs) - len(shown):,} more. A pipe, as in `| less`, gets them all."
-        )
-    if node and jobs:
-        page.blank()
-        _write_gpus(page, jobs)
+        yield Text(f"And {len(jobs) - len(shown):,} more. A pipe, as in `| less`, gets them all.")
+    held = sorted(((g, job) for job in jobs for g in job.gpus), key=lambda it: it[0].minor or 0)
+    if node and held:
+        yield from (GAP, Table.of_rows(starmap(_gpu_cells, held), texts=("JOB", "USER")))
     if unrecorded := snapshot.unrecorded:
-        page.blank()
-        page.paragraph(f"Running without a recording: {words.listing(unrecorded, 5)}.")
-        page.paragraph(f"To record one from now on: pymon attach {unrecorded[0]}")
-    if skipped := {reason: len(paths) for reason, paths in snapshot.skipped.items()}:
-        page.blank()
-        counts = ", ".join(f"{number:,} {reason}" for reason, number in skipped.items())
-        page.paragraph(f"Directories that were not read: {counts}. --json lists them.")
-    return str(page)
+        yield from (GAP, Text(f"Running without a recording: {words.listing(unrecorded, 5)}."))
+        yield Text(f"To record one from now on: pymon attach {unrecorded[0]}")
+    if skipped := snapshot.skipped:
+        counts = ", ".join(f"{len(paths):,} {reason}" for reason, paths in skipped.items())
+        yield from (GAP, Text(f"Directories that were not read: {counts}. --json lists them."))
 
 
-def _write_jobs(page: Page, jobs: Sequence[RunningJob]) -> None:
-    cells = [_cells(page, job) for job in jobs]
-    columns = {title: [title, *(row[title] for row in cells)] for title in cells[0]}
-    for title in ("CLUSTER", "USER"):
-        if set(columns[title][1:]) == {cells[0][title]} and (title == "CLUSTER" or len(jobs) > 1):
-            del columns[title]
+def _job_table(jobs: Sequence[RunningJob]) -> Table:
+    table = Table.of_rows(map(_job_cells, jobs), texts=("CLUSTER", "USER", "NAME", "SO FAR"))
+    if len({job.cluster for job in jobs}) == 1:
+        table = table.without("CLUSTER")
+    if len({job.user for job in jobs}) == 1 < len(jobs):
+        table = table.without("USER")
     if all(job.remaining_s is None for job in jobs):
-        del columns["NEEDS"]
-    widths = dict(zip(columns, page.widths(list(zip(*columns.values(), strict=True))), strict=True))
-    for title in _DROPPED_IN_TURN:
-        if sum(width + GAP for width in widths.values()) - GAP > page.terminal.width:
-            widths.pop(title, None)
-    rows = list(zip(*(columns[title] for title in widths), strict=True))
-    page.table(rows, "".join(">" if title in _RIGHT_ALIGNED else "<" for title in widths))
+        table = table.without("NEEDS")
+    table = table.dropping("NAME", "MEM", "LEFT", "CLUSTER", "NEEDS", "USER")
+    return table.with_column("NAME", widest=_LONGEST_NAME)
 
 
-def _cells(page: Page, job: RunningJob) -> dict[str, str]:
+def _job_cells(job: RunningJob) -> dict[str, str]:
     remark = job.finding.title if job.finding else ""
     if job.state != "RUNNING":
         remark = (job.state or "").capitalize()
@@ -125,7 +102,7 @@ def _cells(page: Page, job: RunningJob) -> dict[str, str]:
         "JOB": job.job,
         "CLUSTER": job.cluster or "-",
         "USER": job.user or "-",
-        "NAME": page.shortened(job.name or "-", _LONGEST_NAME),
+        "NAME": job.name or "-",
         "GPUS": str(job.gpu_count),
         "UTIL": _percent(job.util_pct),
         "MEM": _percent(job.memory_pct),
@@ -136,17 +113,17 @@ def _cells(page: Page, job: RunningJob) -> dict[str, str]:
     }
 
 
-def _write_gpus(page: Page, jobs: Sequence[RunningJob]) -> None:
-    held = sorted(((g, job) for job in jobs for g in job.gpus), key=lambda it: it[0].minor or 0)
-    rows = [["DEVICE", "JOB", "USER", "UTIL", "GiB", "POWER", "IDLE"]]
-    for gpu, job in held:
-        used, total = gpu.memory_used_mib, gpu.memory_total_mib
-        memory = "?" if used is None or not total else f"{used / 1024:.0f}/{total / 1024:.0f}"
-        power = "?" if gpu.power_w is None else f"{gpu.power_w:.0f}W"
-        label = "?" if gpu.minor is None else f"nvidia{gpu.minor}"
-        readings = [_percent(gpu.util_pct), memory, power, _idle(gpu)]
-        rows.append([label, job.job, job.user or "-", *readings])
-    page.table(rows, "<<<>>>>")
+def _gpu_cells(gpu: RecentGpu, job: RunningJob) -> dict[str, str]:
+    used, total = gpu.memory_used_mib, gpu.memory_total_mib
+    return {
+        "DEVICE": "?" if gpu.minor is None else f"nvidia{gpu.minor}",
+        "JOB": job.job,
+        "USER": job.user or "-",
+        "UTIL": _percent(gpu.util_pct),
+        "GiB": "?" if used is None or not total else f"{used / 1024:.0f}/{total / 1024:.0f}",
+        "POWER": "?" if gpu.power_w is None else f"{gpu.power_w:.0f}W",
+        "IDLE": _idle(gpu),
+    }
 
 
 def _percent(value: float | None) -> str:

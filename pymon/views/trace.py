@@ -3,15 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from pymon import words
-from pymon.traces.model import Split, Total, Trace
-from pymon.traces.ranks import Ranks, communication_s, compare
-from pymon.views.document import FORMAT_VERSION, Json, iso_time
-from pymon.views.terminal import GAP, Page, Terminal
-from pymon.views.trace_advice import (
+from pymon.traces.advice import (
     PART_NAMES,
     Advice,
     about_ranks,
@@ -19,82 +15,78 @@ from pymon.views.trace_advice import (
     advise_ranks,
     percent,
     percent_in,
-    seconds,
 )
+from pymon.traces.model import Split, Total, Trace
+from pymon.traces.ranks import Ranks, communication_s, compare
+from pymon.views.document import FORMAT_VERSION, Json, iso_time
+from pymon.views.page import GAP, Block, Field, Table, Text
+from pymon.views.terminal import Terminal
+from pymon.words import step_time
 
-_MOST_RANKS = 8
+_MOST_RANKS, _NARROWEST_NAME = 8, 8
 NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
 def to_text(traces: Sequence[Trace], terminal: Terminal, limit: int) -> str:
     """Show one trace, or compare several and show the slowest. A `limit` of 0 shows every row."""
-    page = Page(terminal)
     if len(traces) == 1:
-        _write_trace(page, traces[0], advise(traces[0]), limit)
-        return str(page)
+        return terminal.render(_trace_page(traces[0], advise(traces[0]), limit))
     ranks = compare(traces)
-    _write_ranks(page, ranks, len(traces), limit)
-    page.blank()
+    blocks = [*_ranks_page(ranks, len(traces), limit), GAP]
     if ranks.doubt:
-        page.paragraph("Give pymon trace one of these files to see its figures.")
+        blocks.append(Text("Give pymon trace one of these files to see its figures."))
     else:
-        _write_trace(page, ranks.traces[0], advise_ranks(ranks), limit)
-    return str(page)
+        blocks += _trace_page(ranks.traces[0], advise_ranks(ranks), limit)
+    return terminal.render(blocks)
 
 
-def _write_ranks(page: Page, ranks: Ranks, files: int, limit: int) -> None:
+def _ranks_page(ranks: Ranks, files: int, limit: int) -> Iterator[Block]:
     title = words.count(files, "trace")
     if len(ranks.traces) < files:
         title += f", of which each rank's latest is compared ({len(ranks.traces)})"
-    page.paragraph(title, "bold")
-    page.field("Ranks", about_ranks(ranks), "bold red" if ranks.slow else "")
-    page.blank()
+    yield Text(title, "heading")
+    yield from (Field("Ranks", about_ranks(ranks), "bad" if ranks.slow else ""), GAP)
     shown = ranks.traces[: max(limit, _MOST_RANKS) if limit else None]
     parent = os.path.commonpath([trace.path.absolute().parent for trace in ranks.traces])
-    rows = [["File", "Rank", "Step", "Kernels", "Loader", "Communication"]]
-    for trace in shown:
-        loader_s, waiting_s = trace.loader_wait_s, communication_s(trace)
-        rows.append(
-            [
-                os.path.relpath(trace.path, parent),
-                "-" if trace.rank is None else str(trace.rank),
-                "-" if trace.step_s is None else seconds(trace.step_s),
-                percent(trace.share(trace.kernel_busy_s)) if trace.split else "-",
-                "-" if loader_s is None else percent(loader_s / trace.duration_s),
-                percent(waiting_s / trace.duration_s) if waiting_s else "-",
-            ]
-        )
-    page.table(rows, "<>>>>>")
+    table = Table.of_rows(_rank_cells(trace, parent) for trace in shown)
+    yield table.with_column("File", narrowest=_NARROWEST_NAME)
     if hidden := len(ranks.traces) - len(shown):
-        page.paragraph(f"And {hidden:,} more. -n 0 lists all.", "dim")
+        yield Text(f"And {hidden:,} more. -n 0 lists all.", "quiet")
 
 
-def _write_trace(page: Page, trace: Trace, advice: Advice, limit: int) -> None:
-    page.paragraph(f"Trace {trace.path.name}", "bold")
-    page.paragraph(_details(trace))
-    page.blank()
-    page.field("Verdict", advice.verdict, "bold")
-    page.field("Do", advice.change)
-    page.blank()
+def _rank_cells(trace: Trace, parent: str) -> dict[str, str]:
+    loader_s, waiting_s = trace.loader_wait_s, communication_s(trace)
+    return {
+        "File": os.path.relpath(trace.path, parent),
+        "Rank": "-" if trace.rank is None else str(trace.rank),
+        "Step": "-" if trace.step_s is None else step_time(trace.step_s),
+        "Kernels": percent(trace.share(trace.kernel_busy_s)) if trace.split else "-",
+        "Loader": "-" if loader_s is None else percent(loader_s / trace.duration_s),
+        "Communication": percent(waiting_s / trace.duration_s) if waiting_s else "-",
+    }
+
+
+def _trace_page(trace: Trace, advice: Advice, limit: int) -> Iterator[Block]:
+    yield from (Text(f"Trace {trace.path.name}", "heading"), Text(_details(trace)), GAP)
+    yield from (Field("Verdict", advice.verdict, "strong"), Field("Do", advice.change), GAP)
     if trace.split:
-        _write_split(page, trace, trace.split)
+        yield from _split(trace, trace.split)
     if trace.loader_wait_s is not None:
-        page.field("Loader", _loader(trace, trace.loader_wait_s))
-    page.blank()
+        yield Field("Loader", _loader(trace, trace.loader_wait_s))
     kernels_s = sum(kernel.total_s for kernel in trace.kernels)
     if trace.kernels:
         launching = [operator for operator in trace.operators if operator.gpu_s]
-        _write_top(page, "Operator", "GPU time", launching, kernels_s, limit)
-        _write_top(page, "Kernel", "GPU time", trace.kernels, kernels_s, limit)
+        yield from _top("Operator", "GPU time", launching[: limit or None], kernels_s)
+        yield from _top("Kernel", "GPU time", trace.kernels[: limit or None], kernels_s)
     else:
         cpu_s = sum(operator.cpu_s for operator in trace.operators)
-        _write_top(page, "Operator", "CPU time", trace.operators, cpu_s, limit)
+        yield from _top("Operator", "CPU time", trace.operators[: limit or None], cpu_s)
 
 
 def _details(trace: Trace) -> str:
-    parts = [seconds(trace.duration_s)]
+    parts = [step_time(trace.duration_s)]
     if trace.step_s is not None:
-        parts.append(f"{words.count(trace.steps, 'step')} of {seconds(trace.step_s)}")
+        parts.append(f"{words.count(trace.steps, 'step')} of {step_time(trace.step_s)}")
     if gpus := len(trace.gpu_busy_s):
         model = (trace.gpu_name or "").removeprefix("NVIDIA ")
         parts.append(f"{gpus} x {model}" if model else words.count(gpus, "GPU"))
@@ -103,44 +95,41 @@ def _details(trace: Trace) -> str:
     return ", ".join(parts)
 
 
-def _write_split(page: Page, trace: Trace, split: Split) -> None:
+def _split(trace: Trace, split: Split) -> Iterator[Field]:
     gpus = len(trace.gpu_busy_s)
     busy_pct = percent_in(trace, split, "compute", "communication")
     text = f"{trace.kernel_count:,} ran, for {busy_pct} of the time"
     busy = sorted(trace.gpu_busy_s.values())
     low, high = (percent(busy_s / trace.duration_s) for busy_s in (busy[0], busy[-1]))
-    page.field("Kernels", text if low == high else f"{text} (from {low} to {high}, by GPU)")
+    yield Field("Kernels", text if low == high else f"{text} (from {low} to {high}, by GPU)")
     label = "Time" if gpus == 1 else "Per GPU"
     for part, time_s in split._asdict().items():
         if time_s:
-            figures = f"{percent_in(trace, split, part):>4}{seconds(time_s / gpus):>9}"
-            page.field(label, f"{figures}  {PART_NAMES[part]}")
+            figures = f"{percent_in(trace, split, part):>4}{step_time(time_s / gpus):>9}"
+            yield Field(label, f"{figures}  {PART_NAMES[part]}")
             label = ""
 
 
 def _loader(trace: Trace, wait_s: float) -> str:
     workers = {True: ", with workers", False: ", with no workers", None: ""}
-    return f"{seconds(wait_s)} inside it in all{workers[trace.loader_has_workers]}"
+    return f"{step_time(wait_s)} inside it in all{workers[trace.loader_has_workers]}"
 
 
-def _write_top(
-    page: Page, what: str, time: str, totals: Sequence[Total], whole_s: float, limit: int
-) -> None:
+def _top(what: str, time: str, totals: Sequence[Total], whole_s: float) -> Iterator[Block]:
     if not totals or not whole_s:
         return
-    shown = totals[: limit or None]
-    rows = [[what, "Count", time, "Share"]]
-    for total in shown:
-        figures = f"{total.count:,}", seconds(total.total_s), percent(total.total_s / whole_s)
-        rows.append([NAME_NOISE.sub("", total.name), *figures])
+    table = Table.of_rows(
+        {
+            what: NAME_NOISE.sub("", total.name),
+            "Count": f"{total.count:,}",
+            time: step_time(total.total_s),
+            "Share": percent(total.total_s / whole_s),
+        }
+        for total in totals
+    )
     # A kernel's name ends in its arguments, so its start is the part to keep.
-    room = page.terminal.width - sum(GAP + width for width in page.widths(rows)[1:])
-    for row in rows:
-        if len(row[0]) > room and what == "Kernel":
-            row[0] = f"{row[0][: room - 2]}.."
-        row[0] = row[0].ljust(room) if row[0].isascii() and row[0].isprintable() else row[0]
-    page.table(rows, "<>>>")
-    page.blank()
+    table = table.with_column(what, narrowest=_NARROWEST_NAME, keeps_start=what == "Kernel")
+    yield from (GAP, table)
 
 
 def to_json(traces: Sequence[Trace]) -> str:

@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from pymon import words
 from pymon.analysis.model import GpuHours
+from pymon.arrays import text_array
 from pymon.usage.records import LOST_PARTS, PARTS
 from pymon.usage.totals import Row, Usage, key_of
 from pymon.views import html
-from pymon.views.content import PART_NAMES, Field
+from pymon.views.content import PART_NAMES
 from pymon.views.document import iso_time
-from pymon.views.html import Html, element
-from pymon.views.terminal import GAP, Page, Terminal
+from pymon.views.page import GAP, Block, Column, Field, Table, Text
+from pymon.views.terminal import Terminal
 
 _WORST_IN_TEXT = 5
 _NARROWEST_NAME = 12
@@ -32,24 +33,16 @@ _SKIPPED = {
 
 
 def to_text(usage: Usage, terminal: Terminal, limit: int) -> str:
-    page = Page(terminal)
-    page.paragraph(_title(usage), "bold")
-    for label, text in _overview(usage):
-        page.field(label, text)
     rows = usage.rows if usage.by == "month" else usage.rows[: limit or None]
+    blocks: list[Block] = [Text(_title(usage), "heading"), *_overview(usage), GAP]
     if rows:
-        page.blank()
-        _write_table(page, _table(rows, usage.by, usage.scope.everyone))
+        blocks.append(_table(rows, usage.by, usage.scope.everyone))
     if len(rows) < len(usage.rows):
-        page.paragraph(f"{len(usage.rows) - len(rows):,} more: --limit 0 shows all.", "dim")
+        blocks.append(Text(f"{len(usage.rows) - len(rows):,} more: --limit 0 shows all.", "quiet"))
     if usage.worst_jobs and usage.by != "job":
-        page.blank()
-        page.paragraph("The jobs that lost most. `pymon summary JOB` says what to change.")
-        _write_table(page, _table(usage.worst_jobs[:_WORST_IN_TEXT], "job", usage.scope.everyone))
-    page.blank()
-    for remark in _remarks(usage):
-        page.paragraph(remark)
-    return str(page)
+        blocks += [GAP, Text("The jobs that lost most. `pymon summary JOB` says what to change.")]
+        blocks.append(_table(usage.worst_jobs[:_WORST_IN_TEXT], "job", usage.scope.everyone))
+    return terminal.render([*blocks, GAP, *map(Text, _remarks(usage))])
 
 
 def to_json(usage: Usage) -> str:
@@ -75,35 +68,37 @@ def to_arrow(usage: Usage) -> pa.Table:
         values = [row.get(name) for row in usage.rows]
         if name == "jobs" or name.endswith(("gpu_hours", "_kwh")):
             columns[name] = pa.array(values, pa.int64() if name == "jobs" else pa.float64())
-        else:  # A name may hold bytes that are not UTF-8, which Arrow refuses.
-            texts = [text and text.encode(errors="backslashreplace") for text in values]
-            columns[name] = pa.array(texts, pa.string())
+        else:
+            columns[name] = text_array(values)
     return pa.table(columns)
 
 
 def to_html(usage: Usage, title: str | None = None) -> str:
     most = max((row["gpu_hours"] for row in usage.rows), default=0.0) or 1.0
 
-    def with_bars(rows: list[Row], by: str) -> Html:
-        heading, *lines = _table(rows, by, with_users=True)
-        for row, line in zip(rows, lines, strict=True):
-            shares = {part: row[f"{part}_gpu_hours"] / most for part in PART_NAMES}
-            line.append(html.hours_bar(shares, "hours in-table"))
-        return html.table([[*heading, "Where the hours went"], *lines])
+    def bar(row: Row) -> html.Html:
+        shares = {part: row[f"{part}_gpu_hours"] / most for part in PART_NAMES}
+        return html.hours_bar(shares, "hours in-table")
 
-    parts = [*html.fields(_overview(usage)), element("h2", f"By {usage.by}")]
-    parts += [html.hours_key("", PART_NAMES), with_bars(usage.rows[:_ROWS_IN_A_PAGE], usage.by)]
+    def with_bars(rows: list[Row], by: str) -> Table:
+        bars = Column("Where the hours went", [*map(bar, rows)])
+        return Table([*_table(rows, by, with_users=True).columns, bars])
+
+    blocks: list[Block | html.Html] = [*_overview(usage)]
+    if usage.rows:
+        blocks += [Text(f"By {usage.by}", "heading"), html.hours_key("", PART_NAMES)]
+        blocks.append(with_bars(usage.rows[:_ROWS_IN_A_PAGE], usage.by))
     if len(usage.rows) > _ROWS_IN_A_PAGE:
-        parts.append(element("p", f"These are the first {_ROWS_IN_A_PAGE:,}. A CSV has them all."))
+        blocks.append(Text(f"These are the first {_ROWS_IN_A_PAGE:,}. A CSV has them all."))
     if usage.worst_jobs and usage.by != "job":
-        parts += [element("h2", "The jobs that lost most"), with_bars(usage.worst_jobs, "job")]
+        blocks += [Text("The jobs that lost most", "heading"), with_bars(usage.worst_jobs, "job")]
     remarks = [*_remarks(usage), *([f"{_title(usage)}."] if title else [])]
-    return html.page(title or _title(usage), [*parts, *(element("p", text) for text in remarks)])
+    return html.document(title or _title(usage), [*blocks, *map(Text, remarks)])
 
 
 def to_image(usage: Usage, kind: str, limit: int, title: str | None = None) -> bytes:
     """Draw working against lost hours. Rows beyond `limit` share the last bar."""
-    from pymon.views.hours_image import usage_image  # matplotlib is slow to import.
+    from pymon.views.bar_charts import usage_image  # matplotlib is slow to import.
 
     by, key = usage.by, key_of(usage.by)
     bars = [
@@ -111,7 +106,7 @@ def to_image(usage: Usage, kind: str, limit: int, title: str | None = None) -> b
         for row in usage.rows
     ]
     notes = [f"{_title(usage)}."] if title else []
-    notes += [f"{label}: {text}." for label, text in _overview(usage)]
+    notes += [f"{field.label}: {field.text}." for field in _overview(usage)]
     count = _MOST_BARS if by == "month" else min(limit or _MOST_BARS, _MOST_BARS)
     bars, rest = bars[:count], bars[count:]
     if by == "finding":
@@ -141,64 +136,37 @@ def _overview(usage: Usage) -> Iterator[Field]:
         used += f", {words.energy(1000 * total['energy_kwh'])}"
     if total["unobserved_gpu_hours"] > 0.01 * total["gpu_hours"]:
         used += f"; {words.amount(total['unobserved_gpu_hours'])} of them unobserved"
-    yield "Recorded", used
+    yield Field("Recorded", used)
     if total["lost_gpu_hours"] is not None:
         parts = sorted((total[f"{part}_gpu_hours"], PART_NAMES[part]) for part in LOST_PARTS)
         lost = f"{words.amount(total['lost_gpu_hours'])} ({_lost_share(total)} of observed)"
         why = ", ".join(f"{words.amount(hours)} {name}" for hours, name in parts[::-1] if hours)
-        yield (
-            "Lost",
-            ": ".join(filter(None, [lost, why])),
-        )
+        yield Field("Lost", ": ".join(filter(None, [lost, why])))
     if missed := usage.unmonitored:
         readable = " that you can read" if usage.gathered.skipped.get("private") else ""
         text = f"{words.amount(missed['gpu_hours'])} more GPU-hours went unmonitored, by sacct: "
         text += f"no recording{readable} of {words.count(missed['jobs'], 'job')}"
-        yield "Missed", text if missed["jobs"] else "None: sacct knows of no other GPU job"
+        yield Field("Missed", text if missed["jobs"] else "None: sacct knows of no other GPU job")
 
 
-def _table(rows: list[Row], by: str, with_users: bool) -> list[list[str]]:
-    title = by.capitalize().replace("Gpu-", "GPU ")
-    columns = {title: [row[key_of(by)] or "(none)" for row in rows]}
-    if by == "job":
-        if with_users:
-            columns["User"] = [row["user"] for row in rows]
-        columns["Name"] = [row["name"] or "" for row in rows]
-    else:
-        columns["Jobs"] = [f"{row['jobs']:,}" for row in rows]
-    columns["GPU-hours"] = [_amount(row, "gpu_hours") for row in rows]
-    lost = "To save" if by == "finding" else "Lost"
-    columns[lost] = [_amount(row, "lost_gpu_hours") for row in rows]
-    columns["Share"] = [_lost_share(row) for row in rows]
-    columns["kWh"] = [_amount(row, "energy_kwh") for row in rows]
-    if rows and "unmonitored_gpu_hours" in rows[0]:
-        columns["Missed"] = [_amount(row, "unmonitored_gpu_hours") for row in rows]
-    if by != "finding":
-        columns["Top finding"] = [row["top_finding"] or "" for row in rows]
-    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+def _table(rows: list[Row], by: str, with_users: bool) -> Table:
+    def cells(row: Row) -> Iterator[tuple[str, str]]:
+        yield by.capitalize().replace("Gpu-", "GPU "), row[key_of(by)] or "(none)"
+        if by == "job" and with_users:
+            yield "User", row["user"]
+        yield ("Name", row["name"] or "") if by == "job" else ("Jobs", f"{row['jobs']:,}")
+        yield "GPU-hours", _amount(row, "gpu_hours")
+        yield "To save" if by == "finding" else "Lost", _amount(row, "lost_gpu_hours")
+        yield "Share", _lost_share(row)
+        yield "kWh", _amount(row, "energy_kwh")
+        if "unmonitored_gpu_hours" in row:
+            yield "Missed", _amount(row, "unmonitored_gpu_hours")
+        if by != "finding":
+            yield "Top finding", row["top_finding"] or ""
 
-
-def _write_table(page: Page, rows: list[list[str]]) -> None:
-    if "Name" in rows[0]:
-        rows = _fit_names(page, rows)
-    texts = ("User", "Name", "Top finding")
-    page.table(rows, "<" + "".join("<" if title in texts else ">" for title in rows[0][1:]))
-
-
-def _fit_names(page: Page, rows: list[list[str]]) -> list[list[str]]:
-    """Shorten the jobs' names to fit the page. Where they would be too short, drop the energy."""
-    widths = dict(zip(rows[0], page.widths(rows), strict=True))
-    room = page.terminal.width - sum(w + GAP for title, w in widths.items() if title != "Name")
-    if room < min(widths["Name"], _NARROWEST_NAME):
-        room += widths.pop("kWh") + GAP
-    return [
-        [
-            page.shortened(cell, max(room, _NARROWEST_NAME // 2)) if title == "Name" else cell
-            for title, cell in zip(rows[0], row, strict=True)
-            if title in widths
-        ]
-        for row in rows
-    ]
+    table = Table.of_rows((dict(cells(row)) for row in rows), ("User", "Name", "Top finding"))
+    names = "Name" if by == "job" else table.columns[0].heading
+    return table.dropping("kWh", "Share").with_column(names, narrowest=_NARROWEST_NAME)
 
 
 def _hours(row: Row) -> GpuHours:

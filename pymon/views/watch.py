@@ -8,9 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
 
 from pymon import schema, words
 from pymon.analysis.model import Summary
@@ -20,15 +17,16 @@ from pymon.live.following import POLL_S, Follower, LiveJob, LiveNode, Row, plain
 from pymon.views import content
 from pymon.views.document import iso_time
 from pymon.views.gpu_table import bars
-from pymon.views.keys import quit_key
-from pymon.views.ranks import Rank, write_ranks
-from pymon.views.terminal import GAP, NARROWEST, Page, Terminal
-from pymon.views.text import write_header, write_verdict
+from pymon.views.page import GAP, Block, Column, Field, Table, Text
+from pymon.views.ranks import Rank, places
+from pymon.views.screen import live_screen
+from pymon.views.summary import header, verdict
+from pymon.views.terminal import Terminal
 from pymon.words import printable
 
 _MOST_FINDINGS, _MOST_METRICS = 3, 6
 _LEAST_RANK_LINES = 5  # Room for two places: most ranks', and the odd one's
-_LONGEST_MARK = 120
+_LONGEST_MARK, _NARROWEST_LABEL = 120, 8
 _ROWS_AT_ONCE = 10_000
 _GPU_METRICS = [column for column in schema.metrics("gpu") if column.heading]
 _HOST_METRICS = [column for column in schema.metrics("host") if column.heading]
@@ -127,17 +125,14 @@ def show_screen(follower: Follower, rules: Rules) -> bool:
     follower.catch_up()  # Before the screen is cleared, so that an error stays visible
     if follower.ended:
         return True
-    console = Console()
-    terminal = Terminal.of(sys.stdout)  # Before `Live` replaces sys.stdout
-    with Live(console=console, screen=True, auto_refresh=False) as live, quit_key() as wait:
+    with live_screen() as screen:
         while not follower.ended:
             if summary := follower.summary_so_far(rules):
-                terminal = replace(terminal, width=max(console.width, NARROWEST))
-                text = frame(follower.jobs, summary, time.time(), terminal, console.height)
+                text = frame(follower.jobs, summary, time.time(), screen.terminal, screen.height)
             else:
-                text = f"{printable(follower.waiting_for or '')} Waiting. Press q to stop."
-            live.update(Text.from_ansi(text, no_wrap=summary is not None), refresh=True)
-            if wait(POLL_S):
+                waiting = Text(f"{follower.waiting_for or ''} Waiting. Press q to stop.")
+                text = screen.terminal.render([waiting])
+            if not screen.show(text, POLL_S):
                 return False
             follower.catch_up()
     return True
@@ -147,10 +142,9 @@ def frame(
     jobs: Sequence[LiveJob], summary: Summary, now: float, terminal: Terminal, height: int
 ) -> str:
     """Draw one screen, with a row for each GPU if they fit, and otherwise one for each node."""
-    top, middle, places = (Page(terminal) for _ in range(3))
-    write_header(top, summary)
-    bottom = _so_far(jobs, summary, terminal, (height - len(str(top).splitlines())) // 2)
-    room = height - len(f"{top}\n{bottom}".splitlines()) - 2
+    top = terminal.lines(header(summary))
+    bottom = _so_far(jobs, summary, terminal, (height - len(top)) // 2)
+    room = height - len(top) - len(bottom) - 2
     nodes = []
     for job in [job for job in jobs if not job.recording.ended] or jobs:
         for name in job.node_names():
@@ -166,51 +160,54 @@ def frame(
     spare = room - (gpu_count + len(nodes) + 3)
     if spare < _LEAST_RANK_LINES:
         spare = room - (len(nodes) + 1)
-    write_ranks(places, ranks, now, max(spare, _LEAST_RANK_LINES))
-    room -= len(str(places).splitlines())
+    bottom[:0] = where = terminal.lines(places(ranks, now, terminal, max(spare, _LEAST_RANK_LINES)))
+    room -= len(where)
     each_gpu = gpu_count + len(nodes) + 3 <= room
+    middle: list[Block] = []
     if each_gpu and gpu_count:
-        _write_gpus(middle, [(label, job.node(name), quiet) for label, job, name, quiet in nodes])
-        middle.blank()
+        readings = [(label, job.node(name), quiet) for label, job, name, quiet in nodes]
+        middle += [_gpu_table(readings, terminal.unicode), GAP]
     shown = nodes if len(nodes) < room else nodes[: max(room - 2, 1)]
     if shown:
-        heading = ["Node", *(column.heading for column in _HOST_METRICS)]
-        heading += ["", ""] if each_gpu else ["Util", "Each GPU"]
-        rows = [_node_row(*node, terminal, not each_gpu) for node in shown]
-        middle.table([heading, *rows], "<".ljust(len(heading) - 1, ">") + "<")
+        headings = ["Node", *(column.heading for column in _HOST_METRICS)]
+        headings += ["", ""] if each_gpu else ["Util", "Each GPU"]
+        middle.append(_table(headings, [_node_row(*n, terminal, not each_gpu) for n in shown]))
     else:
-        middle.paragraph("Waiting for the job's next samples.", "dim")
+        middle.append(Text("Waiting for the job's next samples.", "quiet"))
     if len(shown) < len(nodes):
-        middle.paragraph(f"{len(nodes) - len(shown)} more nodes need a taller window.", "dim")
-    below = f"{places}\n{bottom}".lstrip("\n")
-    return "\n".join(f"{top}\n\n{middle}\n\n{below}".splitlines()[:height])
+        middle.append(Text(f"{len(nodes) - len(shown)} more nodes need a taller window.", "quiet"))
+    return "\n".join([*top, "", *terminal.lines(middle), "", *bottom][:height])
 
 
-def _so_far(jobs: Sequence[LiveJob], summary: Summary, terminal: Terminal, room: int) -> Page:
-    """Write the verdict, and as many whole statements as fit in that many lines."""
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    """Make a table of a label, figures and a last column of text."""
+    labels, *figures, last = map(Column, headings, zip(*rows, strict=True))
+    labels = replace(labels, is_text=True, narrowest=_NARROWEST_LABEL)
+    return Table([labels, *figures, replace(last, is_text=True)])
+
+
+def _so_far(jobs: Sequence[LiveJob], summary: Summary, terminal: Terminal, room: int) -> list[str]:
+    """Render the verdict, and as many whole statements as fit in that many lines."""
     fields = []
     for finding in summary.findings[:_MOST_FINDINGS]:
         # The verdict already has the title of the first problem.
         is_verdict = finding is summary.findings[0] and finding.severity == "problem"
         text = finding.evidence if is_verdict else f"{content.titled(finding)}."
-        fields.append((finding.severity.capitalize(), text))
+        fields.append(Field(finding.severity.capitalize(), text))
         if finding.where_text and finding is summary.findings[0]:
-            fields.append(("Where", finding.where_text))
+            fields.append(Field("Where", finding.where_text))
 
-    def written(count: int) -> Page:
-        page = Page(terminal)
-        if len(jobs) == 1 and (logged := _logged(jobs[0])):
-            page.field("Training", logged)
-        write_verdict(page, summary)
-        for label, text in fields[:count]:
-            page.field(label, text)
+    logged = _logged(jobs[0]) if len(jobs) == 1 else ""
+    always = [Field("Training", logged), verdict(summary)] if logged else [verdict(summary)]
+
+    def lines(count: int) -> list[str]:
         has_more = count < len(fields) or len(summary.findings) > _MOST_FINDINGS
         more = " `pymon summary` says more." if has_more else ""
-        page.paragraph(f"q quits. The job keeps running.{more}", "dim")
-        return page
+        keys = Text(f"q quits. The job keeps running.{more}", "quiet")
+        return terminal.lines([*always, *fields[:count], keys])
 
-    pages = (written(count) for count in range(len(fields), 0, -1))
-    return next((page for page in pages if len(str(page).splitlines()) <= room), written(0))
+    longest_first = map(lines, range(len(fields), 0, -1))
+    return next((each for each in longest_first if len(each) <= room), lines(0))
 
 
 def _logged(job: LiveJob) -> str:
@@ -219,25 +216,25 @@ def _logged(job: LiveJob) -> str:
     if metrics:
         logged.append(content.logged_values(metrics, _MOST_METRICS - len(logged)))
     if job.mark:
-        cut = len(job.mark) > _LONGEST_MARK
-        logged.append(f"last mark: {job.mark[:_LONGEST_MARK]}{'...' if cut else ''}")
+        logged.append(f"last mark: {words.cut(job.mark, _LONGEST_MARK)}")
     return ", ".join(logged)
 
 
-def _write_gpus(page: Page, nodes: Sequence[tuple[str, LiveNode, float | None]]) -> None:
-    table = [["GPU", *(column.heading for column in _GPU_METRICS), "Processes"]]
-    histories = []
+def _gpu_table(nodes: Sequence[tuple[str, LiveNode, float | None]], unicode: bool) -> Table:
+    cells, histories = [], []
     for label, node, quiet_s in nodes:
         newest = known_max(rows[-1]["time"] for rows in node.gpus.values())
         for rows in sorted(node.gpus.values(), key=lambda rows: rows[-1]["gpu_index"] or 0):
             # A stale reading is shown as unknown, so that nobody takes it for the present one.
             row = rows[-1] if quiet_s is None and rows[-1]["time"] == newest else {}
-            table.append([f"{label}:{rows[-1]['gpu_index']}", *_gpu_cells(row, node)])
+            cells.append([f"{label}:{rows[-1]['gpu_index']}", *_gpu_cells(row, node)])
             histories.append([_activity(row) for row in rows])
-    room = max(page.terminal.width - sum(width + GAP for width in page.widths(table)), 6)
-    recent = ["Recent", *(bars(history[-room:], page.terminal.unicode) for history in histories)]
-    table = [[*cells, line] for cells, line in zip(table, recent, strict=True)]
-    page.table(table, "<" + ">" * len(_GPU_METRICS) + "<<")
+
+    def recent(width: int) -> list[str]:
+        return ["Recent", *(bars(history[-width:], unicode) for history in histories)]
+
+    table = _table(["GPU", *(column.heading for column in _GPU_METRICS), "Processes"], cells)
+    return Table([*table.columns, Column("", (), True, priority=0, narrowest=6, fill=recent)])
 
 
 def _gpu_cells(row: Row, node: LiveNode) -> Iterator[str]:

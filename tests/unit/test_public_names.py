@@ -1,4 +1,4 @@
-"""Every name that a release offered stays importable, and takes the arguments that it took."""
+"""Each name that a release's manual showed works, unless the changelog has its upgrade step."""
 
 import inspect
 from pkgutil import resolve_name
@@ -16,17 +16,14 @@ RELEASED = {
     "pymon:log": "metrics step named",
     "pymon:log_params": "params named",
     "pymon:mark": "text",
-    **dict.fromkeys(("pymon:Job", "pymon.store.job:Job", "pymon.run:Job"), "id raw_id cluster"),
+    "pymon:Job": "id raw_id cluster",
     **dict.fromkeys(("pymon:Run", "pymon.run:Run"), "source job nodes path ended"),
     **dict.fromkeys(("pymon:LogOptions", "pymon.logs.options:LogOptions"), "columns interval_s"),
     **dict.fromkeys(("pymon:PymonError", "pymon:JobNotFoundError", "pymon:LogError"), ""),
     **dict.fromkeys(("pymon.errors:UsageError", "pymon.errors:JobNotReadyError"), ""),
     **{f"pymon.schema:{name}": "" for name in ("FORMAT_VERSION", "TABLES", "EVENT_KINDS", "GPU")},
     "pymon.schema:Column": "name type unit meaning",
-    "pymon.run:Run.from_tables": "tables job nodes path ended quality",
     "pymon.interval:parse_interval": "text",
-    "pymon.store:load": LOAD,
-    "pymon.store:load_all": LOAD,
     "pymon.store:find": FIND,
     "pymon.store:sealed_paths": FIND,
     "pymon.store:list_jobs": "cluster root limit",

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from pymon.analysis.summarize import summarize_all
-from pymon.run import Gpu, Job, Node, Run
+from pymon.job import Gpu, Job, Node
+from pymon.run import Run
 from pymon.views.document import to_document
 
 START = datetime(2026, 3, 1, 12, tzinfo=UTC)

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pytest
 from pytest import approx
 
-from pymon.run import Gpu, Quality, Run
+from pymon.job import Gpu
+from pymon.run import Quality, Run
 from tests.unit.analysis.made_runs import at, busy_gpu, events, gpu, host, job, log, report, task
 
 

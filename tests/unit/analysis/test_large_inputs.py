@@ -9,12 +9,13 @@ from pymon.analysis.model import GpuSummary
 from pymon.analysis.summarize import summarize, summarize_all
 from pymon.views import report as report_view
 from pymon.views.panels import describe_run
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.analysis import made_stacks as stacks
 from tests.unit.analysis.made_runs import at, busy_gpu, job, report, task
 from tests.unit.analysis.made_stacks import MAIN, Samples, own
 from tests.unit.analysis.test_findings import found
 from tests.unit.analysis.test_where import STALLS, finding, stalled
+from tests.unit.views.drawing import plot
 
 HEALTHY, DIVERGING = [2.0] * 10, [2.0] * 6 + [None] * 4
 
@@ -47,7 +48,7 @@ def test_a_figure_keeps_the_loss_and_counts_the_metrics_that_it_leaves_out():
     runs = [with_many_names()]
     titles = [panel.title for panel in describe_run(runs, summarize_all(runs), 100).panels]
     assert "loss" in titles
-    assert b"Not drawn: 589 more logged metrics" in report_view.plot(runs, None, "html").content
+    assert b"Not drawn: 589 more logged metrics" in plot(runs)
 
 
 @pytest.mark.parametrize("odd", [0, 3, 39])
@@ -126,7 +127,7 @@ def test_an_arrays_idle_time_adds_up_over_many_lines():
 
 def test_a_report_counts_the_gpus_that_its_table_leaves_out(monkeypatch):
     monkeypatch.setattr(report_view, "_MOST_TABLE_ROWS", 1)
-    page = report_view.plot([job(*map(busy_gpu, range(3)))], None, "html").content
+    page = plot([job(*map(busy_gpu, range(3)))])
     assert b"has 2 more." in page
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from pymon.analysis.summarize import summarize_all
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.analysis.made_runs import at, busy_gpu, gpu, host, job, log, report, task
 from tests.unit.analysis.test_findings import HOUR, between, every, found, problems
 

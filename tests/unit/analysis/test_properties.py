@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pymon.analysis.summarize import summarize
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.analysis.made_runs import gpu, host, job, log, report
 
 PARTS = ("working", "startup", "stalled", "idle_tail", "unused", "unobserved")

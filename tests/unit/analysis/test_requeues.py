@@ -7,13 +7,13 @@ import pyarrow as pa
 import pytest
 from pytest import approx
 
-from pymon.analysis.comparison import compare
+from pymon.analysis.comparison.rows import compare
 from pymon.analysis.summarize import summarize
 from pymon.analysis.training import read_logged
-from pymon.run import PastAttempt
+from pymon.job import PastAttempt
 from pymon.usage.records import record_of
 from pymon.views.panels import describe_run
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.analysis.made_runs import at, busy_gpu, host, job, report
 
 EVERY_S = 3600  # From one attempt's start to the next one's

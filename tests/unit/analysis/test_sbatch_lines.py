@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymon.run import Gpu
+from pymon.job import Gpu
 from tests.unit.analysis.made_runs import busy_gpu, events, host, job, report, task
 
 IDLE = {"util_pct": 0.0, "memory_used_mib": 0, "power_w": 70.0}

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from pymon.analysis.summarize import summarize
-from pymon.views import content
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.analysis.made_runs import START, gpu, job, log
 
 LENGTH = r"((?:[\d.]+(?:ms|[dhms]) ?)+?)(?=[ ,.;:](?!\d)|$)"
@@ -142,13 +141,14 @@ def test_what_was_seen_is_true_of_the_samples(first):
     for seed in range(first, first + 25):
         made = Made(seed)
         summary, observed_s = summarize(made.run), len(made.util) * made.interval
-        print(seed, to_text(summary, everything=True))
+        print(seed, text := to_text(summary, everything=True))
         assert summary.gpu_hours.observed * 3600 == pytest.approx(observed_s, abs=0.01)
         for finding in summary.findings:
             if finding.code in CHECKERS:
                 CHECKERS[finding.code](made, finding)
             if lost_s := (finding.lost_gpu_hours or 0) * 3600:
-                assert 100 * lost_s / observed_s == percent(r"\(", content.cost(finding, summary))
+                title = rf"\({finding.code}\), up to [^(]*\("
+                assert 100 * lost_s / observed_s == percent(title, " ".join(text.split()))
                 wasted = np.where(made.util == 100, 1, 1 - made.util / 100)
                 assert lost_s <= wasted.sum() * made.interval + 0.01
         if "no gaps" in to_text(summary):

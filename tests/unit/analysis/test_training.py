@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pymon.analysis import writers
-from pymon.analysis.comparison import compare
+from pymon.analysis import metrics as reader
+from pymon.analysis.comparison.rows import compare
 from pymon.analysis.summarize import summarize
 from tests.unit.analysis.made_runs import at, busy_gpu, gpu, job, log
 
@@ -112,5 +112,5 @@ def test_a_long_log_that_is_read_in_parts_gives_each_metric_its_fullest_rank(mon
             yield from ((node, rows[start : start + 7]) for start in range(0, len(rows), 7))
 
     monkeypatch.setattr(run, "scan_parts", in_parts)
-    monkeypatch.setattr(writers, "_MOST_ROWS_KEPT", 20)
+    monkeypatch.setattr(reader, "_MOST_ROWS_KEPT", 20)
     assert summarize(run).training == whole and whole.steps == 60

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -32,9 +33,9 @@ def record(pymon, job_id, *, cluster="local", name="train", hours_ago=1, state="
 
 def test_version_and_help(pymon):
     assert pymon("--version").stdout == f"pymon {__version__}\n"
-    listed = pymon("--help").stdout.partition("Commands:\n")[2].splitlines()
-    names = [line.split()[0] for line in listed]
-    assert {"summary", "list", "path", "run"} <= set(names)
+    listed = pymon("--help").stdout.partition("Everyday:\n")[2]
+    names = re.findall(r"^  (\w+)", listed, re.MULTILINE)
+    assert re.search(r"summary.*Inside a job:.* run .*For admins:.*doctor", listed, re.DOTALL)
     for name in names:
         text = pymon(name, "--help").stdout
         assert text.startswith(f"Usage: pymon {name}")

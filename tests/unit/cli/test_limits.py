@@ -14,7 +14,8 @@ import pytest
 from pymon import PymonError, load
 from pymon.analysis.rules import Rules
 from pymon.store import seal_folder
-from pymon.usage import totals, workers
+from pymon.summaries import untrusted
+from pymon.usage import totals
 from tests.unit.logs.made_logs import csv
 from tests.unit.store.made_recordings import Made, now_ms, ticks
 
@@ -124,10 +125,10 @@ def test_a_failure_is_named_and_never_kept(pymon, jobs, monkeypatch, error, why)
 
     # In this process, which has threads, the workers' part is played without a fork.
     def analyse(folders, rules, count):
-        results = workers._results(folders, rules, str(pymon.home))
+        results = untrusted._results(folders, rules, str(pymon.home))
         return [(folders[place], result) for place, result in results if result]
 
-    monkeypatch.setattr(workers, "analyse", analyse)
+    monkeypatch.setattr(totals, "analyse", analyse)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pymon.home / "cache"))
     with monkeypatch.context() as failing:
         failing.setattr(pq.ParquetFile, "read_row_group", fail)

@@ -1,12 +1,16 @@
 """Naming some of an array's tasks, and the files that compare and usage write."""
 
 import json
+import os
+import re
 from datetime import UTC, datetime
 
 import pandas
 import pytest
 
 from pymon import PymonError, api, store
+from pymon.analysis.summarize import summarize_all
+from pymon.views.document import to_json
 from tests.unit.cli.test_usage import ended
 from tests.unit.store.made_recordings import T0, Made, now_ms, ticks
 
@@ -82,11 +86,23 @@ def test_a_large_arrays_summary_is_the_same_on_all_cores_and_cached_until_it_cha
     for number in range(100):
         add_task(number, number % 2 * 90)
     first = summary().stdout
-    assert json.loads(first) == api.summary(1000, root=pymon.root)
+    whole = to_json(summarize_all(api.load_all(1000, root=pymon.root)))
+    assert json.loads(first) == json.loads(whole)
 
-    [entry] = pymon.home.glob(".cache/pymon/arrays/*")
-    entry.write_text(entry.read_text().replace("COMPLETED", "FROM THE CACHE"))
+    for path in pymon.root.glob("*/*/gpu/*"):  # From here on, only the cache has the readings.
+        status = path.stat()
+        path.write_bytes(bytes(status.st_size))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     again = summary("--check")
-    assert (again.stdout, again.returncode) == (first.replace("COMPLETED", "FROM THE CACHE"), 3)
-    add_task(100, 90)
-    assert len(json.loads(summary().stdout)["tasks"]) == 101
+    assert (again.stdout, again.returncode) == (first, 3)
+    compared = json.loads(pymon("compare", "1000", "--json").stdout)["runs"]
+    assert [run["util_mean_pct"] for run in compared] == [0, 90] * 50
+    assert "█" not in (text := pymon("summary", "1000").stdout) and re.search("[▇%]{12}", text)
+
+    running = Made(pymon.root, 1100, id="1000_100", array_job_id=1000).sampled(ticks(30))
+    next(pymon.root.glob("*/1001/gpu/*")).touch()
+    for count in (30, 40):
+        running.sampled(ticks(count))
+        changed = json.loads(summary().stdout)
+        assert len(changed["data_quality"]["damaged_files"]) == 1
+        assert changed["data_quality"]["samples"] == 2 * (99 * 30 + count)

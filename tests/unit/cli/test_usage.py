@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 
 from pymon.analysis.rules import Rules
 from pymon.store import directories, seal_folder
-from pymon.usage import workers
+from pymon.summaries import untrusted
 from tests.unit.store.conftest import StandInSlurm
 from tests.unit.store.made_recordings import Made, now_ms, ticks
 
@@ -87,9 +88,20 @@ def test_a_job_is_analysed_again_only_when_its_data_or_the_rules_change(pymon, j
     assert usage(pymon)["analysed"] == 1
     (pymon.home / "site.toml").write_text("[thresholds]\nlow_util_pct = 10")
     assert usage(pymon)["analysed"] == 3
-    [cache] = (pymon.home / ".cache/pymon/usage").iterdir()
-    cache.write_text(cache.read_text()[:-30])
-    assert usage(pymon)["analysed"] == 1
+    [cache] = (pymon.home / ".cache/pymon/summaries").iterdir()
+    cache.write_bytes(cache.read_bytes()[:-30])
+    assert [usage(pymon)["analysed"] for _ in range(2)] == [3, 0]
+    cache.chmod(0o660)  # Someone else could have put code in it.
+    assert usage(pymon)["analysed"] == 3
+    shutil.rmtree(pymon.root / "alpha")
+    assert (usage(pymon)["rows"], cache.exists()) == ([], False)
+
+
+def test_usage_needs_no_analysis_of_what_the_list_has_shown(pymon, jobs):
+    pymon("list")
+    listed = usage(pymon)
+    shutil.rmtree(pymon.home / ".cache")
+    assert (listed["analysed"], listed["rows"]) == (0, usage(pymon)["rows"])
 
 
 @pytest.mark.parametrize(("sacct_is_down", "analysed_again"), [(True, 1), (False, 0)])
@@ -111,10 +123,11 @@ def test_an_unknown_state_is_cached_only_if_sacct_answered(pymon, sacct_is_down,
 
 
 def test_shares_cover_every_job_once_and_a_later_pass_has_them_all(pymon, jobs):
-    shares = [usage(pymon, "--shard", f"{n}/3") for n in (1, 2, 3)]
-    assert sorted(row["job"] for it in shares for row in it["rows"]) == ["1", "2", "3"]
+    later = [ended(pymon.root, 2000 * n, 50).job["id"] for n in range(1, 5)]
+    shares = [[row["job"] for row in usage(pymon, "--shard", f"{n}/2")["rows"]] for n in (1, 2)]
+    assert all(shares) and sorted(shares[0] + shares[1], key=int) == ["1", "2", "3", *later]
     whole = usage(pymon)
-    assert (whole["analysed"], whole["total"]["jobs"]) == (0, 3)
+    assert (whole["analysed"], whole["total"]["jobs"]) == (0, 7)
 
 
 def test_what_is_damaged_or_running_is_counted_and_costs_no_other_job(pymon, jobs):
@@ -131,18 +144,18 @@ def test_what_is_damaged_or_running_is_counted_and_costs_no_other_job(pymon, job
 
 
 def test_a_directory_that_kills_its_worker_costs_only_itself(pymon, jobs, monkeypatch):
-    summarize = workers.summarize
+    summarize = untrusted.summarize
 
     def fatal(run, rules):
         if run.job.id == "2":
             os.kill(os.getpid(), signal.SIGKILL)
         return summarize(run, rules)
 
-    monkeypatch.setattr(workers, "summarize", fatal)
-    found = sorted(directories.find_directories(str(pymon.root), None, True))
-    results = {found.name: result for found, result in workers.analyse(found, Rules(), workers=1)}
+    monkeypatch.setattr(untrusted, "summarize", fatal)
+    found = sorted(directories.find_directories([str(pymon.root)], None, True))
+    results = {found.name: result for found, result in untrusted.analyse(found, Rules(), workers=1)}
     assert results.pop("2") == "too large"
-    assert [it["job"] for it in results.values()] == ["1", "3", "4"]
+    assert [it.summary.job.id for it in results.values()] == ["1", "3", "4"]
 
 
 def snapshot(folder):

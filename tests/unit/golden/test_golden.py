@@ -18,7 +18,7 @@ import pytest
 from pymon.analysis.summarize import summarize_all
 from pymon.config import user_name
 from pymon.views.document import to_document
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.analysis.made_runs import busy_gpu, events, gpu, host, job, log, task
 from tests.unit.analysis.made_stacks import MAIN, Samples, own
 from tests.unit.analysis.realistic import training_job
@@ -59,6 +59,7 @@ def pymon(tmp_path):
         words = [sys.executable, "-m", "pymon", *line.split()]
         done = subprocess.run(words, env=env, cwd=tmp_path, capture_output=True, text=True)
         text = (done.stdout + done.stderr).replace(str(tmp_path), "~")
+        text = text.replace("Dec 25  2026", "Dec 25 06:11")  # `list` shows an earlier year.
         return text.replace(f'"{user_name()}"', '"user1"')  # `usage` goes by the files' owner.
 
     return run

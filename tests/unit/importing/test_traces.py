@@ -7,8 +7,8 @@ import pandas
 import pytest
 
 import pymon
-from pymon.views.report import plot
 from tests.unit.importing.made_files import ended, trace
+from tests.unit.views.drawing import plot
 
 
 def test_a_trace_is_added_once_with_its_top_operations(made, add, tmp_path):
@@ -31,7 +31,7 @@ def test_a_trace_is_added_once_with_its_top_operations(made, add, tmp_path):
 def test_the_report_has_it_at_its_time(made, add, tmp_path):
     job = ended(made())
     add(trace(tmp_path, 4, top="<b>gemm"), "--into", 100)
-    page = plot([pymon.load(job)]).content.decode()
+    page = plot([pymon.load(job)]).decode()
     figure = json.loads(page.split('id="figure" type="application/json">')[1].split("</")[0])
     [shade] = [shade for shade in figure["shades"] if shade["kind"] == "trace"]
     assert (shade["start"], shade["end"]) == pytest.approx((4, 6))

@@ -13,7 +13,7 @@ import pymon
 from pymon.analysis.summarize import summarize
 from pymon.logs import refusals, rows, text
 from pymon.views.document import to_json
-from pymon.views.text import to_text
+from pymon.views.summary import to_text
 from tests.unit.logs import made_logs
 from tests.unit.logs.made_logs import HEADER, SAMPLES, csv, without_columns
 

@@ -24,7 +24,7 @@ import os, sys
 from pymon import limits
 limits.bound_libraries()
 import encodings.idna, multiprocessing.popen_fork, zoneinfo, _strptime, pandas
-import pymon.cli.group, pymon.usage.workers, pymon.views.usage, pymon.views.top, pymon.views.text
+import pymon.cli.group, pymon.summaries.own, pymon.views.usage, pymon.views.top, pymon.views.summary
 pymon.cli.group.contexts()
 uid, *groups = map(int, sys.argv.pop(1).split())
 os.setgroups(groups), os.setgid(groups[0]), os.setuid(uid)

@@ -14,6 +14,7 @@ from pymon.config import user_name
 from pymon.errors import JobNotReadyError
 from pymon.store import lookup
 from pymon.views import job_table
+from pymon.views.terminal import Terminal
 from tests.unit.store.made_recordings import T0, now_ms, ticks, write_json
 
 LATER = T0 + 90 * 86_400_000
@@ -236,7 +237,7 @@ def test_how_each_attempt_ended_is_saccts_and_outlives_slurms_memory(made, slurm
         slurm.accounts(100, state, start=start, submit=submit)
     found = pymon.load(100).job
     assert history(found) == [("PREEMPTED", 20, ("c1",)), ("REQUEUED", 20, ("c2",))]
-    assert job_table.lines([found], 80)[1].split()[-4:-2] == ["1:00", "3"]
+    assert Terminal().lines([job_table.table([found])])[1].split()[-4:-2] == ["1:00", "3"]
     slurm.forget()
     assert pymon.load(100).job == found
 

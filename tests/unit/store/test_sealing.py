@@ -120,7 +120,7 @@ def test_a_requeue_after_the_job_was_looked_at_keeps_its_live_journal(made):
 
 def test_on_a_full_disk_the_journal_is_read_and_path_says_why(made):
     job = made().sampled().ended()
-    script = "import sys, pymon.store as s; print(len(s.load(100).gpu)); s.sealed_paths(100)"
+    script = "import pymon.store; print(len(pymon.load(100).gpu)); pymon.store.sealed_paths(100)"
     result = subprocess.run(
         [sys.executable, "-B", "-c", script],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pymon import traces
-from pymon.views.trace_advice import advise
+from pymon.traces.advice import advise
 from tests.unit.traces import made_traces as made
 from tests.unit.traces.made_traces import NCCL, copy, kernel, launched, loader, operator, step
 

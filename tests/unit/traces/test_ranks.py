@@ -3,8 +3,8 @@
 import pytest
 
 from pymon import traces
+from pymon.traces.advice import about_ranks, advise_ranks
 from pymon.traces.ranks import compare
-from pymon.views.trace_advice import about_ranks, advise_ranks
 from tests.unit.traces import made_traces as made
 from tests.unit.traces.made_traces import NCCL, kernel, loader, step
 

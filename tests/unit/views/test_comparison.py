@@ -10,9 +10,11 @@ import pytest
 
 from pymon.errors import UsageError
 from pymon.exporters.tables import write_csv
-from pymon.views.comparison import compare_jobs
+from pymon.views import comparison as view
+from pymon.views import html
 from pymon.views.terminal import Terminal
 from tests.unit.analysis.made_runs import at, busy_gpu, gpu, job, log
+from tests.unit.views.drawing import compare_jobs
 
 SECONDS = 600
 
@@ -52,16 +54,16 @@ def sweep():
 
 
 def column(comparison, key):
-    return [run[key] for run in comparison.to_dict()["runs"]]
+    return [run[key] for run in json.loads(view.to_json(comparison))["runs"]]
 
 
 def prose(comparison):
-    return " ".join(comparison.to_text().split())
+    return " ".join(view.to_text(comparison, Terminal()).split())
 
 
 def test_a_sweep_has_a_row_for_each_task(sweep):
     result = compare_jobs([sweep])
-    lines = [line.split() for line in result.to_text(Terminal(100)).splitlines()]
+    lines = [line.split() for line in view.to_text(result, Terminal(100)).splitlines()]
     assert (
         " ".join(lines[1])
         == "Task State batch_size samples/s J/sample Speed-up loss Util GiB Finding"
@@ -124,13 +126,13 @@ def test_assuming_equal_steps_is_always_said():
     for result, assumed in ((by_step, True), (by_rate, False)):
         forms = [
             prose(result),
-            result.to_json(),
-            result.to_html_table(),
-            str(result.to_arrow().to_pylist()),
+            view.to_json(result),
+            html.notebook_cell(view.page(result)),
+            str(view.to_arrow(result).to_pylist()),
         ]
-        forms.append(result.to_image("svg").decode())
+        forms.append(view.to_image(result, "svg").decode())
         assert ["the same work" in form for form in forms] == [assumed] * 5
-        assert result.to_dict()["assumes_same_work_per_step"] is assumed
+        assert json.loads(view.to_json(result))["assumes_same_work_per_step"] is assumed
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_any_number_of_settings_fits_the_terminal(count):
 
     runs = [trained(n, 50, params=params(n), loss=1.0, facts={"state": "FAILED"}) for n in (0, 1)]
     for jobs in ([runs], [[run] for run in runs * 4]):
-        text = compare_jobs(jobs).to_text(Terminal(unicode=False))
+        text = view.to_text(compare_jobs(jobs), Terminal(unicode=False))
         assert (max(map(len, text.splitlines())) <= 80, "\x1b" in text) == (True, False)
         assert text.count("[b]") >= 2 * min(count, 8)
 
@@ -179,7 +181,7 @@ def test_any_number_of_settings_fits_the_terminal(count):
 def test_text_stays_text_in_a_spreadsheet():
     hostile = {"note": "=1+1", "shift": -1.5, "mixed": "@a", "betas": [0.9], "huge": 10**30}
     runs = [trained(0, params=hostile, facts={"name": "+x"}), trained(1, params={"mixed": 3})]
-    write_csv([compare_jobs([runs]).to_arrow()], file := io.BytesIO())
+    write_csv([view.to_arrow(compare_jobs([runs]))], file := io.BytesIO())
     row, _ = csv.DictReader(io.StringIO(file.getvalue().decode()))
     cells = [row["name"], *(row[f"params.{name}"] for name in hostile)]
     assert cells == ["'+x", "'=1+1", "-1.5", "'@a", "[0.9]", str(10**30)]
@@ -189,6 +191,6 @@ def test_text_stays_text_in_a_spreadsheet():
 def test_a_scaling_figure_has_the_curve_the_ideal_and_the_hours():
     paces = {1: 20, 2: 12.5, 4: 10}
     jobs = [[trained(n, step_s, gpus=n, array=None, loss=1.0)] for n, step_s in paces.items()]
-    drawn = compare_jobs(jobs).to_image("svg").decode()
+    drawn = view.to_image(compare_jobs(jobs), "svg").decode()
     for text in ("Ideal", "1.60x", "80%", "2.00x", "50%", "4, 4 GPUs", "4% lost", "working"):
         assert f"{text} -->" in drawn

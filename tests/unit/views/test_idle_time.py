@@ -40,7 +40,7 @@ def place(stack, gpu_s):
 
 
 @pytest.fixture
-def plot(monkeypatch):
+def plot():
     """Draws a job whose summary is given the idle time above, all of it from 200 s to 300 s."""
     run = job(*(busy_gpu(n, util_pct=lambda t: 96.0 * (t // 100 != 2)) for n in range(2)))
     places = tuple(place(*each) for each in SECONDS.items())
@@ -52,8 +52,7 @@ def plot(monkeypatch):
         idle_stacks=IdleStacks(SECONDS, START.timestamp() + np.array([0, 200, 300, 600]), spent),
         findings=(replace(summary.findings[0], where_text=HOSTILE),),
     )
-    monkeypatch.setattr(report, "summarize_all", lambda *_: summary)
-    return lambda kind="html": report.plot([run], kind=kind).content
+    return lambda kind="html": report.draw([run], summary, kind)
 
 
 def widths(page):

@@ -6,8 +6,8 @@ import pytest
 from pymon.analysis.summarize import summarize_all
 from pymon.views.figure import Window
 from pymon.views.panels import describe_run
-from pymon.views.report import plot
 from tests.unit.analysis.made_runs import busy_gpu, job
+from tests.unit.views.drawing import plot
 from tests.unit.views.test_comparison import trained
 
 
@@ -35,7 +35,7 @@ def test_a_time_range_shows_only_its_rows_in_full_detail(gpus):
 
 @pytest.mark.extended
 def test_a_title_leads_and_the_job_is_still_named():
-    drawn = plot([job(busy_gpu())], None, "svg", ["util"], "$5 <run>", Window(120, 180)).content
+    drawn = plot([job(busy_gpu())], "svg", ["util"], "$5 <run>", Window(120, 180))
     assert b"<!-- $5 &lt;run&gt; -->" in drawn and b"Job 4711" in drawn
     assert b"<!-- 150 -->" in drawn and b"<!-- 200 -->" not in drawn
 
@@ -43,7 +43,7 @@ def test_a_title_leads_and_the_job_is_still_named():
 @pytest.mark.extended
 def test_a_page_keeps_to_the_time_range(show):
     runs = [job(*(busy_gpu(index) for index in range(9)))]
-    page = show(plot(runs, panels=["util"], window=Window(120, 180)).content.decode())
+    page = show(plot(runs, panels=["util"], window=Window(120, 180)).decode())
     assert page.evaluate("() => chart.layout.xaxis.range") == [120, 180]
     heat = page.evaluate("() => chart.data.find(d => d.type === 'heatmap')")
     assert heat["x0"] + heat["dx"] * (len(heat["z"][0]) - 0.5) == pytest.approx(180)

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from pymon.views.comparison import compare_jobs
-from pymon.views.report import plot
+from pymon.views.comparison import to_html
 from tests.unit.analysis.made_runs import at, busy_gpu, gpu, job, log, task
 from tests.unit.analysis.realistic import training_job
+from tests.unit.views.drawing import compare_jobs, plot
 
 HOSTILE = "</script><b>$\\frac$ <img src=x> &amp; %{x}"
 RANGES = """() => Object.keys(chart.layout)
@@ -19,7 +19,7 @@ RANGES = """() => Object.keys(chart.layout)
 
 
 def html(*runs):
-    return plot(runs).content.decode()
+    return plot(runs).decode()
 
 
 def titles(page):
@@ -41,9 +41,9 @@ def hostile_job():
 
 def test_it_has_the_findings_on_top_and_every_panel_with_data(show):
     page = show(html(training_job(gpus=4, slow=("node1", 2))))
-    assert page.locator(".verdict").bounding_box()["y"] < page.locator("#chart").bounding_box()["y"]
+    assert page.locator(".bad").bounding_box()["y"] < page.locator("#chart").bounding_box()["y"]
     title = "Problem: The GPUs stall every 5 minutes (recurring_stalls)"
-    assert title in page.locator(".finding b").all_text_contents()
+    assert any(text.startswith(title) for text in page.locator(".finding b").all_text_contents())
     assert titles(page) == [
         *("Utilisation", "SM activity", "SM occupancy", "Tensor core activity"),
         *("DRAM bandwidth", "GPU memory", "Power", "Temperature"),
@@ -130,7 +130,8 @@ def test_attempts_are_shown(show):
 @pytest.mark.extended
 def test_a_comparison_overlays_runs_on_elapsed_time(show):
     runs = [training_job(gpus=2, name=HOSTILE), log(busy_gpu(since=86400))]
-    page = show(compare_jobs([[run] for run in runs]).to_html())
+    jobs = [[run] for run in runs]
+    page = show(to_html(compare_jobs(jobs), jobs))
     assert HOSTILE in page.locator("td").all_text_contents()
     starts = page.evaluate("() => chart.data.filter(d => d.showlegend).map(d => d.x[0])")
     assert starts == pytest.approx([0, 0], abs=0.2)
@@ -139,11 +140,9 @@ def test_a_comparison_overlays_runs_on_elapsed_time(show):
 @pytest.mark.parametrize("make", [hostile_job, lambda: training_job(nodes=2), lambda: log(gpu())])
 def test_an_image_fits_a_page(make):
     runs = [make()]
-    width, height = Image.open(io.BytesIO(plot(runs, kind="png").content)).size
+    width, height = Image.open(io.BytesIO(plot(runs, kind="png"))).size
     assert (width, height < 1.7 * width) == (1500, True)
-    assert not re.search(
-        rb"<(script|img|b>)", re.sub(rb"<!--.*?-->", b"", plot(runs, kind="svg").content)
-    )
+    assert not re.search(rb"<(script|img|b>)", re.sub(rb"<!--.*?-->", b"", plot(runs, kind="svg")))
 
 
 def test_a_metric_is_drawn_against_its_steps_with_a_break_where_they_fall_back(show):

@@ -3,37 +3,49 @@
 import pytest
 from rich.cells import cell_len
 
-from pymon.views.terminal import Page, Terminal
+from pymon.views.page import Column, Field, Table, Text
+from pymon.views.terminal import Terminal
 from pymon.words import printable
+
+KEY = "Findings: [1] gpu_unused (1)."
 
 
 def test_markup_and_emoji_codes_stay_text():
-    page, text = Page(Terminal()), "[bold]x[/] :smile: [/oops] \\[a]"
-    page.field("Name", text)
-    page.table([["A", "B"], [text, text]], "<<")
-    assert str(page).count(text) == 3
+    text = "[bold]x[/] :smile: [/oops] \\[a]"
+    page = [Field("Name", text), Table.of_rows([{"A": text, "B": text}])]
+    assert Terminal().render(page).count(text) == 3
 
 
 def test_wide_characters_wrap_by_terminal_cells():
-    page = Page(Terminal(60))
-    page.field("Name", "学" * 60)
-    assert [cell_len(line) for line in str(page).splitlines()] == [60, 60, 30]
+    lines = Terminal(60).lines([Field("Name", "学" * 60)])
+    assert [cell_len(line) for line in lines] == [60, 60, 30]
 
 
-def test_a_wide_table_shortens_its_labels_and_keeps_its_figures():
-    page = Page(Terminal(20))
-    page.table([["GPU", "Util"], ["a-very-long-node-name:7", "100%"]], "<>")
-    assert str(page).splitlines() == ["GPU             Util", "a-very..name:7  100%"]
+@pytest.mark.parametrize(
+    ("width", "lines"),
+    [
+        (37, ["GPU       Util  Temp  lr   Finding", "a-v..e:7  100%   60C  0.1  gpu_unused"]),
+        (32, ["GPU        Util  lr   Finding", "a-ve..e:7  100%  0.1  gpu_unused"]),
+        (29, ["GPU        Util  lr   Finding", "a-ve..e:7  100%  0.1  [1]", "", KEY]),
+        (26, ["GPU       Util  Finding", "a-v..e:7  100%  gpu_unused", "  lr=0.1"]),
+    ],
+)
+def test_columns_give_way_in_turn_and_figures_stay_whole(width, lines):
+    columns = [
+        Column("GPU", ["a-very-long-node-name:7"], is_text=True, narrowest=8),
+        Column("Util", ["100%"]),
+        Column("Temp", ["60C"], priority=0),
+        Column("lr", ["0.1"], is_text=True, priority=2, gives_way="fold"),
+        Column("Finding", ["gpu_unused"], is_text=True, priority=1, gives_way="number"),
+    ]
+    assert Terminal(width).lines([Table(columns)]) == lines
 
 
 @pytest.mark.parametrize(("color", "shown"), [(True, "\x1b[1mx\x1b[0m"), (False, "x")])
 def test_only_the_terminal_decides_on_colour_and_width(monkeypatch, color, shown):
     for name, value in {"FORCE_COLOR": "1", "COLUMNS": "5", "TERM": "dumb"}.items():
         monkeypatch.setenv(name, value)
-    page = Page(Terminal(100, color))
-    page.paragraph("x", "bold")
-    page.paragraph("y" * 100)
-    assert str(page).splitlines() == [shown, "y" * 100]
+    assert Terminal(100, color).lines([Text("x", "strong"), Text("y" * 100)]) == [shown, "y" * 100]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from pymon.analysis.summarize import summarize_all
-from pymon.run import Node
+from pymon.job import Node
 from pymon.views.content import verdict
+from pymon.views.summary import to_text
 from pymon.views.terminal import Terminal
-from pymon.views.text import to_text
 from tests.unit.analysis.made_runs import busy_gpu, gpu, host, job, log, task
 
 

@@ -1,4 +1,4 @@
-"""Chooses whose logged rows to analyse, and reads only those.
+"""Reads the metrics that a run logged: from one rank for each, or a few from every rank.
 
 Every rank of a long job may log the same metrics, which can be more than a login node has memory
 for. So one pass counts each writer's rows, and a second keeps one writer's for each metric.
@@ -6,7 +6,7 @@ for. So one pass counts each writer's rows, and a second keeps one writer's for 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,14 +27,22 @@ _Writer = tuple[str | None, int, int]  # Its node, attempt and rank
 _Part = tuple[str | None, pa.Table]
 
 
-class Rows(NamedTuple):
+class Curve(NamedTuple):
+    time: Floats
+    values: Floats
+    step: Floats  # NaN where none was given
+
+
+class MetricRows(NamedTuple):
     time: Floats  # In milliseconds
     step: Floats
     value: Floats
     codes: Indices  # A number for each name
 
-    def take(self, places: Indices | Flags) -> "Rows":
-        return Rows(self.time[places], self.step[places], self.value[places], self.codes[places])
+    def take(self, places: Indices | Flags) -> "MetricRows":
+        return MetricRows(
+            self.time[places], self.step[places], self.value[places], self.codes[places]
+        )
 
 
 class _Names:
@@ -62,7 +70,7 @@ class _Tally:
         self._counts = np.zeros((4, 0), np.int64)
         self._last_steps = np.zeros(0)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: MetricRows) -> None:
         rows = rows.take(np.lexsort((rows.time, rows.codes)))
         if (more := int(rows.codes[-1]) + 1 - len(self._last_steps)) > 0:
             self._counts = np.pad(self._counts, ((0, 0), (0, more)))
@@ -94,7 +102,7 @@ class _Tally:
         return merits
 
 
-def telling_writers(run: Run) -> Iterator[tuple[int, dict[int, str], Rows]]:
+def best_rank_per_metric(run: Run) -> Iterator[tuple[int, dict[int, str], MetricRows]]:
     """Yield each writer that is the best for a metric, or logged the most steps, in its attempt.
 
     Each comes as its attempt, the names that it is best for by their codes, and its rows.
@@ -111,7 +119,7 @@ def telling_writers(run: Run) -> Iterator[tuple[int, dict[int, str], Rows]]:
             yield part
 
     chosen = _choose(_split(first_pass(), names), names)
-    pieces: dict[_Writer, list[Rows]] = {writer: [] for writer in chosen}
+    pieces: dict[_Writer, list[MetricRows]] = {writer: [] for writer in chosen}
     again = run.scan_parts("metrics", _COLUMNS) if kept is None else kept
     for writer, rows in _split(again, names):
         if (codes := chosen.get(writer)) is not None:
@@ -122,17 +130,34 @@ def telling_writers(run: Run) -> Iterator[tuple[int, dict[int, str], Rows]]:
     by_code = list(names.codes)
     for writer, codes in chosen.items():
         if own := pieces.pop(writer):
-            rows = Rows(*map(np.concatenate, zip(*own, strict=True)))
+            rows = MetricRows(*map(np.concatenate, zip(*own, strict=True)))
             del own
             named = {code: name for code in codes.tolist() if (name := by_code[code]) is not None}
             yield writer[1], named, rows
 
 
-def _split(parts: Iterable[_Part], names: _Names) -> Iterator[tuple[_Writer, Rows]]:
+def curves_of_every_rank(run: Run, wanted: Sequence[str]) -> dict[str, dict[int, list[Curve]]]:
+    """Read the numbers that each rank logged under these names, by name and then by attempt."""
+    names = _Names()
+    pieces: dict[tuple[str, _Writer], list[MetricRows]] = defaultdict(list)
+    for writer, rows in _split(run.scan_parts("metrics", _COLUMNS) if wanted else (), names):
+        for name in wanted:
+            is_wanted = (rows.codes == names.codes.get(name)) & ~np.isnan(rows.time + rows.value)
+            if is_wanted.any():
+                pieces[name, writer].append(rows.take(is_wanted))
+    curves: dict[str, dict[int, list[Curve]]] = defaultdict(lambda: defaultdict(list))
+    for (name, (_, attempt, _)), own in pieces.items():
+        rows = MetricRows(*map(np.concatenate, zip(*own, strict=True)))
+        rows = rows.take(np.argsort(rows.time, kind="stable"))
+        curves[name][attempt].append(Curve(rows.time / 1000, rows.value, rows.step))
+    return curves
+
+
+def _split(parts: Iterable[_Part], names: _Names) -> Iterator[tuple[_Writer, MetricRows]]:
     """Split each part by writer."""
     for node, rows in parts:
         codes = names.encode(rows["name"])
-        whole = Rows(floats(rows["time"]), floats(rows["step"]), floats(rows["value"]), codes)
+        whole = MetricRows(floats(rows["time"]), floats(rows["step"]), floats(rows["value"]), codes)
         attempts = np.nan_to_num(floats(rows["attempt"]))
         ranks = np.nan_to_num(floats(rows["rank"]), nan=-1)
         for during in _groups(attempts):
@@ -147,7 +172,7 @@ def _groups(keys: Floats) -> list[Indices]:
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
 
 
-def _choose(pieces: Iterable[tuple[_Writer, Rows]], names: _Names) -> dict[_Writer, Indices]:
+def _choose(pieces: Iterable[tuple[_Writer, MetricRows]], names: _Names) -> dict[_Writer, Indices]:
     """Give the codes that each writer is the best for in its attempt. Of equals, the first wins."""
     writers: list[_Writer] = []
     # For each attempt, two rows: each code's highest merit, and that writer's place in `writers`

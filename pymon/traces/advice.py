@@ -75,7 +75,7 @@ def about_ranks(ranks: Ranks) -> str:
     else:
         who = words.listing([trace.path.name for trace in ranks.slow])
     each = " a step" if ranks.slow[0].steps else ""
-    text = f"{who} {'is' if is_one else 'are'} slow: {seconds(ranks.excess_s)} more{each} "
+    text = f"{who} {'is' if is_one else 'are'} slow: {words.step_time(ranks.excess_s)} more{each} "
     text += "than the others outside communication"
     text += f", mostly {PART_NAMES[ranks.part]}." if ranks.part else "."
     return f"{text} The others wait in communication." if ranks.others_wait else text
@@ -110,17 +110,9 @@ def percent(share: float) -> str:
 def percent_in(trace: Trace, split: Split, *parts: str) -> str:
     """Give the share of some parts of the time, rounded so that all the parts add up to 100."""
     exact = {part: 100 * trace.share(time_s) for part, time_s in split._asdict().items()}
-    whole = {part: int(pct) for part, pct in exact.items()}
-    by_remainder = sorted(exact, key=lambda part: whole[part] - exact[part])
-    for part in by_remainder[: 100 - sum(whole.values())]:
-        whole[part] += 1
+    whole = words.whole_shares(exact)
     pct = sum(whole[part] for part in parts)
     return "<1%" if not pct and any(exact[part] for part in parts) else f"{pct}%"
-
-
-def seconds(length_s: float) -> str:
-    """Format to three digits, down to microseconds."""
-    return f"{length_s * 1e6:.3g}us" if 0 < length_s < 0.0009995 else words.step_time(length_s)
 
 
 def _without_gpu(trace: Trace) -> Advice:
@@ -141,7 +133,8 @@ def _computing(trace: Trace, split: Split) -> Advice:
         is_known = trace.operators and trace.operators[0].gpu_s >= trace.kernels[0].total_s
         top = trace.operators[0] if is_known else trace.kernels[0]
         share = top.total_s / (sum(kernel.total_s for kernel in trace.kernels) or 1.0)
-        change += f" Start with {_short(top.name)}: {percent(share)} of the kernels' time."
+        name = words.cut(top.name, _LONGEST_NAME)
+        change += f" Start with {name}: {percent(share)} of the kernels' time."
     return Advice("compute", f"{verdict}, and no other part reaches 10%.", change)
 
 
@@ -179,7 +172,7 @@ def _launch_fix(trace: Trace) -> str:
 def _pause_fix(trace: Trace) -> str:
     paused_s = trace.split.pauses / len(trace.gpu_busy_s) if trace.split else 0.0
     if trace.paused_in and (share := trace.paused_in[0].total_s / paused_s) >= 1 / 3:
-        name = _short(trace.paused_in[0].name)
+        name = words.cut(trace.paused_in[0].name, _LONGEST_NAME)
         return f"Look at {name}: the CPU was in it for {percent(share)} of those pauses."
     label = "record_function" if _is_pytorch(trace) else "trace annotations"
     return (
@@ -190,7 +183,3 @@ def _pause_fix(trace: Trace) -> str:
 
 def _is_pytorch(trace: Trace) -> bool:
     return trace.profiler == "pytorch"
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."

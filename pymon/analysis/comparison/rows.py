@@ -1,15 +1,15 @@
-"""Compares runs, each with the first."""
+"""Reduces each compared run to a row of figures, with its speed-up and changed findings."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pymon.analysis.metrics import LOSS
 from pymon.analysis.model import Summary
-from pymon.analysis.settings import Settings
-from pymon.analysis.throughput import Rate
-from pymon.analysis.writers import LOSS
-from pymon.arrays import known_max, known_mean
+from pymon.analysis.throughput import Throughput
+from pymon.arrays import known_max
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +42,20 @@ class Compared:
     params: dict[str, Any]
     metrics: dict[str, float | None]  # The last value of each
 
+    def setting_text(self, name: str) -> str:
+        if name not in self.params:
+            return "-"
+        value = self.params[name]
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
 
 def compare(
     summaries: Sequence[Summary],
     weak: bool = False,
     *,
-    settings: Sequence[Settings] = (),
-    rates: Sequence[Rate | None] = (),
+    rates: Sequence[Throughput | None] = (),
     baseline: int = 0,
 ) -> list[Compared]:
     """Make a row for each run, with its speed-up over the run at `baseline`.
@@ -83,8 +90,8 @@ def compare(
                 verdict_reason=summary.doubt,
                 gpus=counts[place],
                 elapsed_s=summary.run_time_s or None,
-                util_mean_pct=_mean(summary, "util_mean_pct"),
-                sm_occupancy_mean_pct=_mean(summary, "sm_occupancy_mean_pct"),
+                util_mean_pct=summary.mean_of_gpus("util_mean_pct"),
+                sm_occupancy_mean_pct=summary.mean_of_gpus("sm_occupancy_mean_pct"),
                 memory_used_max_mib=known_max(gpu.memory_used_max_mib for gpu in summary.gpus),
                 energy_wh=summary.energy_wh,
                 gpu_hours=hours.total if hours else None,
@@ -101,14 +108,16 @@ def compare(
                 findings_new=tuple(code for code in codes if code not in first_codes),
                 findings_gone=tuple(code for code in missing if code not in unchecked),
                 findings_not_checked=tuple(code for code in missing if code in unchecked),
-                params=dict(settings[place]) if settings else {},
+                params=dict(summary.settings),
                 metrics=metrics,
             )
         )
     return rows
 
 
-def speeds_of(summaries: Sequence[Summary], rates: Sequence[Rate | None]) -> list[float | None]:
+def speeds_of(
+    summaries: Sequence[Summary], rates: Sequence[Throughput | None]
+) -> list[float | None]:
     """Give each run's logged rate, or without `rates`, its steps per second."""
     if rates:
         return [rate.per_s if rate else None for rate in rates]
@@ -145,7 +154,3 @@ def _gpu_count(summary: Summary) -> int:
     """Count the GPUs held at one time. A requeued job may have had others before."""
     job = summary.job
     return (job.gpus if job and not summary.is_array else None) or len(summary.gpus_at_once)
-
-
-def _mean(summary: Summary, name: str) -> float | None:
-    return known_mean((getattr(gpu, name), gpu.observed_s) for gpu in summary.gpus)

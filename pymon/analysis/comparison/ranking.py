@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from pymon.analysis.comparison import Compared
+from pymon.analysis.comparison.rows import Compared
 from pymon.errors import UsageError
 from pymon.words import listing, natural_order
 

@@ -1,0 +1,102 @@
+"""Lays out a summary as a page. The HTML report arranges the same sections around its charts."""
+
+from collections.abc import Iterator
+
+from pymon import words
+from pymon.analysis.model import Finding, Summary
+from pymon.views import content, gpu_table
+from pymon.views.page import GAP, Block, Card, Code, Field, Style, Text
+from pymon.views.terminal import Terminal
+
+_MOST_FINDINGS = 3
+_VERDICT_STYLES: dict[str, Style] = {"ok": "good", "problems": "bad", "unknown": "doubt"}
+
+
+def to_text(summary: Summary, terminal: Terminal | None = None, everything: bool = False) -> str:
+    """Format a summary as one screen, or with `everything`, in full."""
+    terminal = terminal or Terminal()
+    return terminal.render(page(summary, everything, terminal.unicode))
+
+
+def page(summary: Summary, everything: bool = False, unicode: bool = True) -> Iterator[Block]:
+    yield from header(summary, everything)
+    yield from (GAP, verdict(summary), GAP)
+    yield from _gpus(summary, everything, unicode)
+    yield GAP
+    if hours := content.hours(summary):
+        yield Field("Time", str(hours))
+    yield from content.idle_places(summary, everything)
+    yield from content.resources(summary)
+    yield from findings(summary, everything)
+    yield GAP
+    yield from content.data_quality(summary, everything)
+    yield from sbatch_lines(summary)
+
+
+def header(summary: Summary, every_attempt: bool = False) -> Iterator[Block]:
+    title, details, attempts = content.header(summary, every_attempt)
+    yield Text(title, "heading")
+    yield from map(Text, details)
+    yield from (Text(text, lead=f"  {number:<4}") for number, text in attempts)
+
+
+def verdict(summary: Summary) -> Field:
+    return Field("Verdict", content.verdict(summary), _VERDICT_STYLES[summary.verdict])
+
+
+def findings(summary: Summary, every_finding: bool) -> Iterator[Block]:
+    in_full = summary.findings if every_finding else summary.findings[:_MOST_FINDINGS]
+    yield from (_card(finding, summary) for finding in in_full)
+    if rest := summary.findings[len(in_full) :]:
+        yield Field("Also", f"{'. '.join(map(content.titled, rest))}. See --all.")
+
+
+def sbatch_lines(summary: Summary) -> Iterator[Block]:
+    if summary.sbatch:
+        yield from (GAP, Text("For the next run, in place of the lines that set these:", "strong"))
+        yield Code([f"#SBATCH {option}" for option in summary.sbatch])
+
+
+def _card(finding: Finding, summary: Summary) -> Card:
+    title = content.titled(finding)
+    lost, spent = finding.lost_gpu_hours, summary.gpu_hours
+    if lost and spent and spent.observed:
+        share = words.percent(min(100 * lost / spent.observed, 100))
+        title += f", up to {words.gpu_time(lost)} ({share})"
+    advice = " ".join(filter(None, [finding.advice, finding.site_advice]))
+    texts = {"Seen": finding.evidence, "Where": finding.where_text, "Do": advice}
+    label_style: Style = "bad" if finding.severity == "problem" else "doubt"
+    return Card(
+        Field(finding.severity.capitalize(), title, "strong", label_style),
+        [Field(label, text) for label, text in texts.items() if text],
+        finding.link,
+    )
+
+
+def _gpus(summary: Summary, every_gpu: bool, unicode: bool) -> Iterator[Block]:
+    if not summary.gpus:
+        yield Field("GPUs", _why_no_gpus(summary))
+        return
+    groups = [[gpu] for gpu in summary.gpus] if every_gpu else gpu_table.group_gpus(summary)
+    yield gpu_table.table(groups, summary, unicode)
+    if len(groups) < len(summary.gpus):
+        yield Text("A group shows its means, and its highest peaks. --all lists each GPU.", "quiet")
+    if len(summary.gpus_at_once) < len(summary.gpus) and not summary.is_commands:
+        text = "The attempts ran on different GPUs."
+        if any(gpu.index_reused for gpu in summary.gpus):
+            text += " The number after # is the attempt."
+        yield Text(text, "quiet")
+
+
+def _why_no_gpus(summary: Summary) -> str:
+    job, quality = summary.job, summary.quality
+    if summary.other_gpus:
+        return "None of the command's processes was seen on a GPU."
+    if quality.no_gpus_allocated:
+        is_command = job is None or job.is_command
+        return "The command was given no GPUs." if is_command else "Slurm gave this job no GPUs."
+    if quality.unobserved_gpus:
+        return f"None was recorded, of the {quality.unobserved_gpus} that the job was given."
+    if job is None:
+        return "None was recorded."
+    return "None was recorded, and pymon cannot tell whether the job had any."
