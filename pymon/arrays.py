@@ -7,8 +7,8 @@ pandas where it is installed. That takes longer than a summary, and the epilog h
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 _Number = TypeVar("_Number", int, float)
+_TILE_ROWS = 1 << 18
 
 ARROW_TYPES = {
     schema.TIME: pa.timestamp("ms", tz="UTC"),
@@ -52,11 +53,18 @@ def conform(rows: pa.Table, table: str, columns: Sequence[str] | None = None) ->
         return rows
     present = set(rows.column_names)
     arrays = []
-    nulls = cache(lambda kind: pa.nulls(len(rows), kind))  # Missing columns share their buffers.
+    nulls = cache(lambda kind: tiled(partial(pa.nulls, type=kind), len(rows)))
     for field in wanted:
         cells = rows[field.name] if field.name in present else nulls(field.type)
         arrays.append(cells if cells.type == field.type else cells.cast(field.type))
     return pa.Table.from_arrays(arrays, schema=wanted)
+
+
+def tiled(make: Callable[[int], pa.Array], count: int) -> pa.Array | pa.ChunkedArray:
+    """Make a column of equal cells. To spare memory, a long one repeats a short array."""
+    if count <= _TILE_ROWS:
+        return make(count)
+    return pa.chunked_array([make(_TILE_ROWS)] * -(-count // _TILE_ROWS))[:count]
 
 
 def text_array(texts: Iterable[str | None]) -> pa.Array:

@@ -28,7 +28,7 @@ AXIS_COLUMNS = ("time", "attempt", "duration_s")
 _LATE_INTERVALS, _LATE_SECONDS = 3.0, 15.0
 _JITTER = 0.25  # Of an interval. A row that is up to this late leaves no gap.
 _LARGEST = 1e15  # No sensor reads more than this, or less than zero.
-_MOST_IN_TURN = 64
+_MOST_UNSORTED_GPUS = 64
 _TRACE_POINTS = 256  # Finer than a terminal's timeline
 
 
@@ -140,13 +140,19 @@ def gpu_series(
     rows: pa.Table, interval_s: float | None
 ) -> Iterator[tuple[str | None, int | None, Series]]:
     """Yield each GPU's UUID, index and series. GPUs are told apart by UUID, else by index."""
-    groups = _groups(_gpu_keys(rows))
-    columns = _numeric(rows.drop_columns(["gpu_index"]))
+    groups, readings = _groups(_gpu_keys(rows)), rows.drop_columns(["gpu_index"])
+    whole = None
     for own in groups:
-        cells = {name: np.ascontiguousarray(values[own]) for name, values in columns.items()}
         places = range(len(rows))[own] if isinstance(own, slice) else own
+        if isinstance(own, slice) and own.step is None:
+            cells = _numeric(readings[own])  # Only this GPU's rows are converted.
+        else:
+            whole = whole or _numeric(readings)
+            cells = {name: np.ascontiguousarray(values[own]) for name, values in whole.items()}
         uuid, number = (rows[name][int(places[-1])].as_py() for name in ("gpu_uuid", "gpu_index"))
-        yield uuid, number, Series(_plausible(cells), len(places), interval_s)
+        series = Series(_plausible(cells), len(places), interval_s)
+        del cells
+        yield uuid, number, series
 
 
 def _gpu_keys(rows: pa.Table) -> Floats:
@@ -162,8 +168,11 @@ def _gpu_keys(rows: pa.Table) -> Floats:
 
 def _groups(keys: Floats) -> Sequence[Indices | slice]:
     """List each key's rows, with the keys in order of first appearance."""
-    # GPUs nearly always take turns, and then their rows need no sorting.
-    count = len(set(keys[:_MOST_IN_TURN].tolist()))
+    # A log's GPUs follow one another, and a sampler's take turns. Neither needs sorting.
+    starts = np.flatnonzero(np.append(len(keys) > 0, keys[1:] != keys[:-1]))
+    if len(starts) <= _MOST_UNSORTED_GPUS and len(set(keys[starts].tolist())) == len(starts):
+        return [slice(*edges) for edges in pairwise([*starts.tolist(), len(keys)])]
+    count = len(set(keys[:_MOST_UNSORTED_GPUS].tolist()))
     if count and (keys[count:] == keys[:-count]).all():
         return [slice(first, None, count) for first in range(count)]
     order = np.argsort(keys, kind="stable")

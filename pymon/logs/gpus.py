@@ -10,16 +10,17 @@ import numpy as np
 from pymon.arrays import Flags, Floats, Indices
 from pymon.errors import LogError
 from pymon.job import Gpu
-from pymon.logs.names import BUS, NAME, SLOT, TIME
+from pymon.logs.names import BUS, JOB, NAME, SLOT, TIME
 from pymon.logs.rows import ERROR, LINE, Columns
 from pymon.logs.text import groups
 
-GPUS_NOT_NEEDED = "--gpus is not needed: the log names its GPUs."
 TASK = "task "  # Starts the name of a node that is known only by the label that srun gave it
+AT_ONCE_S = 0.25  # Rows that are closer than this were read together.
 _IDENTIFIERS = ("gpu_uuid", "gpu_index", BUS)
 _INDEX = re.compile(r"(?i)(?:gpu|cuda|card)?[ :_]?([0-9]{1,6})(?:\.0)?")
 _MAX_GPUS = 20_000
-_MAX_GUESSED_GPUS = 16
+_MOST_IN_A_ROUND = 16
+_MOST_UNDER_A_HEADER = 8  # Without times, more rows between two headers may be one GPU's samples.
 _ROWS_TO_COMPARE = 20_000
 # These change slowly on one GPU, so they tell GPUs apart better than the volatile readings.
 _STEADY = (NAME, "memory_total_mib", "memory_used_mib", "temperature_c", "power_limit_w")
@@ -38,8 +39,6 @@ def find_gpus(
 ) -> list[GpuRows]:
     """Return the GPUs in order of first appearance. Rows that belong to none are left out."""
     identifiers = [name for name in _IDENTIFIERS if _identifies_gpus(columns, name)]
-    if identifiers and given:
-        notes.append(GPUS_NOT_NEEDED)
     if ERROR in columns:
         _restore_identifiers(columns, identifiers)
     keys = _keys(columns, identifiers)
@@ -77,7 +76,25 @@ def find_gpus(
         found = [own._replace(gpu=replace(own.gpu, uuid=None)) for own in found]
     if _has_duplicates(found):
         found = [own._replace(gpu=replace(own.gpu, index=n)) for n, own in enumerate(found)]
+    if identifiers and given and given != len(found):
+        notes.append("--gpus is ignored: the log names its GPUs.")
     return found
+
+
+def split_by_job(columns: Columns, found: GpuRows, texts: list[str]) -> list[GpuRows]:
+    """Split a GPU's rows by the column that names their job, if jobs ran at the same time."""
+    if not {JOB, TIME} <= columns.keys() or found.gpu.uuid:
+        return [found]
+    if np.isnan(jobs := columns[JOB][found.rows]).any():
+        return [found]
+    parts = {texts[code]: found.rows[group] for code, group in groups(jobs.astype(np.intp))}
+    spans = sorted((columns[TIME][own].min(), columns[TIME][own].max()) for own in parts.values())
+    if not any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans)):
+        return [found]
+    return [
+        GpuRows(f"{found.node or ''} job {job}".lstrip(), found.gpu, own)
+        for job, own in parts.items()
+    ]
 
 
 def _merge_tasks(found: list[GpuRows]) -> list[GpuRows]:
@@ -105,7 +122,7 @@ def _identifies_gpus(columns: Columns, name: str) -> bool:
         return 2 * count <= min(len(codes), 3 * _MAX_GPUS)
     # Many GPUs are read at nearly one time, whereas numbered rows follow at the log's interval.
     step = np.median(np.abs(np.diff(columns[TIME][:count])))
-    return bool(step < 0.25 if 2 * count <= len(codes) else np.ptp(columns[TIME][:65]) == 0)
+    return bool(step < AT_ONCE_S if 2 * count <= len(codes) else np.ptp(columns[TIME][:65]) == 0)
 
 
 def _restore_identifiers(columns: Columns, identifiers: list[str]) -> None:
@@ -150,61 +167,62 @@ def _assign_turns(columns: Columns, given: int | None, notes: list[str]) -> Indi
         np.append(True, np.diff(columns[LINE]) > 1) if time is None else _after_pauses(time)
     )
     round_size = _usual_round_size(round_starts)
-    count, evidence = (given, "") if given else _guess_gpu_count(columns, round_size)
-    if count == 1:
-        if round_size > 1 and time is not None and not given:
-            notes.append(
-                f"The log has {round_size} rows for each time and names no GPU. They are read as "
-                f"one GPU's, since they do not steadily differ. If not, add --gpus {round_size}."
-            )
+    if (count := given or _count_gpus(columns, round_size)) == 1:
         return _NO_TURNS
-    if evidence:
+    if not given:
         notes.append(
-            f"Guessed {count} GPUs, numbered in the order of their rows: the log names none, but "
-            f"{evidence}. If that is wrong, give the number with --gpus."
+            f"The log names no GPU, but its rows come {count} at a time, so they are numbered in "
+            "that order. If that is wrong, give the number with --gpus."
         )
     if round_size == count:
         return _turns_by_round(round_starts, count)
     return _turns_by_similarity(columns, count)
 
 
-def _guess_gpu_count(columns: Columns, round_size: int) -> tuple[int, str]:
-    """Return how many GPUs take turns, with the evidence to show the user."""
+def _count_gpus(columns: Columns, round_size: int) -> int:
+    """Count the GPUs by the rows in a round. Refuse a log in which only readings suggest turns."""
     time = columns.get(TIME)
-    if round_size > 1:
-        if time is None:
-            difference = _lag_difference(columns, (*_STEADY, *_VOLATILE), round_size)
-            sure = round_size <= 8 or difference < 1
-        elif _fills_every_tick(time, round_size):  # Then only the readings are evidence.
-            names = _STEADY if "memory_used_mib" in columns else (*_STEADY, *_VOLATILE)
-            sure = _lag_difference(columns, names, round_size) < 0.35
-        else:
-            sure = True
-        if sure:
-            return round_size, f"its rows come {round_size} at a time"
-    elif time is not None and len(np.unique(time[:1000])) > 0.9 * len(time[:1000]):
+    if round_size > 1 and time is not None:
+        if _fills_every_tick(time, round_size):
+            raise _ambiguous(f"It has {round_size} rows for each tick of its clock", round_size)
+        return round_size
+    if 1 < round_size <= _MOST_UNDER_A_HEADER:
+        return round_size
+    if time is not None and len(np.unique(time[:1000])) > 0.9 * len(time[:1000]):
         steps = np.diff(time[:1000])
-        if not len(steps) or np.median(np.abs(steps)) > 0.25:  # Each row is a sample of its own.
-            return 1, ""
-    for count in range(2, _MAX_GUESSED_GPUS + 1):
-        if _lag_difference(columns, _STEADY, count) < 0.35:
-            return count, f"its readings repeat every {count} rows"
-        # A workload can be periodic too, but it does not keep step with the log for long.
-        lags = (count, count * max(1, min(25, len(columns[LINE]) // (3 * count))))
-        repeats = max(_lag_difference(columns, _VOLATILE, lag) for lag in lags) < 0.2
-        if repeats and not columns.keys() & {"memory_used_mib", "temperature_c"}:
-            raise LogError(
-                f"Its readings repeat every {count} rows, and it names no GPU. Add --gpus {count} "
-                "if that many GPUs take turns, or --gpus 1 if one GPU's load is periodic."
-            )
-    return 1, ""
+        if (
+            not len(steps) or np.median(np.abs(steps)) > AT_ONCE_S
+        ):  # Each row is a sample of its own.
+            return 1
+    for count in range(2, _MOST_IN_A_ROUND + 1):
+        if readings_repeat(columns, count):
+            raise _ambiguous(f"Its readings repeat every {count} rows", count)
+    return 1
+
+
+def _ambiguous(sign: str, count: int) -> LogError:
+    return LogError(
+        f"{sign}, and it names no GPU. Add --gpus {count} if that many GPUs take turns, or "
+        "--gpus 1 if all rows are one GPU's. Next time, log `index` too."
+    )
+
+
+def readings_repeat(columns: Columns, count: int) -> bool:
+    """Tell whether rows `count` apart are far more alike than adjacent ones."""
+    if _lag_difference(columns, _STEADY, count) < 0.35:
+        return True
+    if columns.keys() & {"memory_used_mib", "temperature_c"}:
+        return False
+    # A workload can be periodic too, but it does not keep step with the log for long.
+    lags = (count, count * max(1, min(25, len(columns[LINE]) // (3 * count))))
+    return max(_lag_difference(columns, _VOLATILE, lag) for lag in lags) < 0.2
 
 
 def _after_pauses(time: Floats) -> Flags:
     """Flag the rows that begin a round. Within one, nvidia-smi's times are milliseconds apart."""
     steps = np.abs(np.diff(time))
     pause = float(np.quantile(steps, 0.96, method="higher")) if len(steps) else 0.0
-    if len(time) <= _MAX_GUESSED_GPUS and pause < 0.05:  # The log is a single round.
+    if len(time) <= _MOST_IN_A_ROUND and pause < 0.05:  # The log is a single round.
         steps = np.zeros(len(steps))
     return np.append(True, steps > min(0.4 * pause, 0.5))
 
@@ -214,7 +232,7 @@ def _usual_round_size(round_starts: Flags) -> int:
     sizes = np.diff(np.flatnonzero(round_starts), append=len(round_starts))
     size = int(np.bincount(np.minimum(sizes, 99)).argmax())
     regular = (sizes == size).sum() * size >= 0.6 * len(round_starts)
-    return size if regular and size <= _MAX_GUESSED_GPUS else 1
+    return size if regular and size <= _MOST_IN_A_ROUND else 1
 
 
 def clock_tick(time: Floats) -> float:

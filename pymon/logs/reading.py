@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,20 +16,19 @@ import numpy as np
 import pyarrow as pa
 
 from pymon import schema
-from pymon.arrays import ARROW_TYPES, conform, from_numpy, repeated
+from pymon.arrays import ARROW_TYPES, conform, from_numpy, repeated, tiled
 from pymon.errors import LogError
 from pymon.job import Node
 from pymon.logs import STDIN, refusals, text
 from pymon.logs.cells import TimeKind
 from pymon.logs.choosing import choose_reader
 from pymon.logs.formats import BoxReader
-from pymon.logs.gpus import GpuRows, find_gpus
+from pymon.logs.gpus import GpuRows, find_gpus, split_by_job
+from pymon.logs.loggers import require_one_logger
 from pymon.logs.lost import Loss, find_losses
-from pymon.logs.names import ECC, MEMORY_FREE, TEXTS, TIME
+from pymon.logs.names import ECC, TEXTS, TIME
 from pymon.logs.options import LogOptions
 from pymon.logs.rows import (
-    ERROR,
-    FAILED,
     LINE,
     MAX_ROWS,
     Columns,
@@ -37,8 +37,8 @@ from pymon.logs.rows import (
     are_durations,
     unwrap_times,
 )
-from pymon.logs.writers import separate_writers
 from pymon.run import Progress, Quality, Run, Source
+from pymon.words import cut
 
 _SEARCH_BYTES = 32 << 20  # A file with no sample this far in is refused without reading the rest.
 _FEW_ROWS = 20
@@ -159,13 +159,14 @@ def _make_run(rows: Rows, options: LogOptions, path: Path | None, notes: list[st
             if options.interval_s:
                 notes.append("--interval is not needed: the log has times of its own.")
             unwrap_times(time, kind, by_gpu, notes)
-    gpus = separate_writers(columns, gpus, list(rows.texts), options.gpus, notes)
+    gpus = [own for found in gpus for own in split_by_job(columns, found, list(rows.texts))]
+    if not options.gpus:
+        require_one_logger(columns, gpus)
     if options.interval_s and TIME not in columns:
         columns["duration_s"] = np.broadcast_to(float(options.interval_s), len(columns[LINE]))
     if rows.first_skipped:
         number, line = rows.first_skipped
-        quote = line if len(line) <= refusals.MAX_QUOTE else f"{line[: refusals.MAX_QUOTE]}..."
-        ending = "." if line == text.DAMAGED_LINE else f": {quote}"
+        ending = "." if line == text.DAMAGED_LINE else f": {cut(line, refusals.MAX_QUOTE)}"
         notes.insert(0, f"The first skipped line is line {number:,}{ending}")
     if rows.messages_left_out:
         notes.append(
@@ -173,8 +174,6 @@ def _make_run(rows: Rows, options: LogOptions, path: Path | None, notes: list[st
             "were not examined. A GPU may have been lost."
         )
     losses = find_losses(columns, gpus, list(rows.texts), list(rows.messages.values()))
-    for name in (LINE, ERROR, FAILED, MEMORY_FREE, *TEXTS):
-        columns.pop(name, None)
     by_node = defaultdict(list)
     for found in gpus:
         by_node[found.node].append(found)
@@ -184,62 +183,75 @@ def _make_run(rows: Rows, options: LogOptions, path: Path | None, notes: list[st
     ]
     unassigned = rows.count - sum(len(found.rows) for found in gpus)
     quality = Quality(rows.skipped + unassigned, notes=tuple(dict.fromkeys(notes)))
-    return Run(_LogSource(columns, by_node, losses, quality), nodes=nodes, path=path)
+    events: dict[str | None, list[pa.Table]] = defaultdict(list)
+    for found in gpus:
+        events[found.node] += _ecc_events(columns, found)
+    for loss in losses:  # One whose node the log does not tell goes with the first.
+        events[loss.node if loss.node in by_node else gpus[0].node].append(_lost_event(loss))
+    tables = {"events": events, "gpu": _gpu_tables(columns, gpus)}
+    return Run(_LogSource(tables, quality), nodes=nodes, path=path)
 
 
 @dataclass(frozen=True)
 class _LogSource(Source):
-    """Holds a log's numbers once, and builds each node's table with only the columns asked for."""
+    """Holds a log's tables by node, with only the columns that it has. A scan copies no reading."""
 
-    columns: Columns
-    gpus_by_node: dict[str | None, list[GpuRows]]
-    losses: list[Loss]
+    tables: dict[str, dict[str | None, list[pa.Table]]]
     read_quality: Quality
 
     def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]:
-        for node, gpus in self.gpus_by_node.items():
-            if table == "gpu":
-                yield node, pa.concat_tables(self._readings(found, columns) for found in gpus)
-            elif table == "events":
-                events = [event for found in gpus if (event := self._ecc_event(found))]
-                events += [_lost_event(loss) for loss in self.losses if self._node_of(loss) == node]
-                if events:
-                    yield node, pa.concat_tables(events).select(columns)
+        for node, parts in self.tables.get(table, {}).items():
+            if parts:
+                yield node, pa.concat_tables(conform(part, table, columns) for part in parts)
 
     def quality(self) -> Quality:
         return self.read_quality
 
-    def _node_of(self, loss: Loss) -> str | None:
-        """Return the node whose table has the event: the first, if the log does not tell."""
-        return loss.node if loss.node in self.gpus_by_node else next(iter(self.gpus_by_node))
 
-    def _readings(self, found: GpuRows, wanted: Sequence[str]) -> pa.Table:
-        node, gpu, rows = found
-        labels = {"node": node, "attempt": 0, "gpu_index": gpu.index, "gpu_uuid": gpu.uuid}
-        arrays = {
-            name: repeated(label, len(rows)) for name, label in labels.items() if label is not None
-        }
-        for name in wanted:
-            source = "util_pct" if name == "util_instant_pct" else name
-            if source in self.columns:
-                values = self.columns[source][rows]
-                arrays[name] = from_numpy(values * 1000 if name == TIME else values, _TYPES[name])
-        return conform(pa.table(arrays), "gpu", wanted)
+def _gpu_tables(columns: Columns, gpus: list[GpuRows]) -> dict[str | None, list[pa.Table]]:
+    """Make a table for each GPU. Each column is freed as it is converted, to spare memory."""
+    for name in columns.keys() - _TYPES.keys() | {*TEXTS}:
+        columns.pop(name, None)
+    arrays = [_labels(found, len(found.rows)) for found in gpus]
+    while columns:
+        name, values = columns.popitem()
+        for found, own in zip(gpus, arrays, strict=True):
+            own[name] = from_numpy(values[found.rows] * (1000 if name == TIME else 1), _TYPES[name])
+            if name == "util_pct":  # A log's utilisation is a point reading.
+                own["util_instant_pct"] = from_numpy(values[found.rows], pa.int64())
+    tables = defaultdict(list)
+    for found, own in zip(gpus, arrays, strict=True):
+        tables[found.node].append(pa.table(own))
+    return tables
 
-    def _ecc_event(self, found: GpuRows) -> pa.Table | None:
-        """Return one event for all of a GPU's new uncorrected ECC errors, at the first of them."""
-        steps = np.diff(self.columns[ECC][found.rows]) if ECC in self.columns else np.zeros(0)
-        if not (rises := steps > 0).any():
-            return None
-        first = found._replace(rows=found.rows[1:][rises][:1])
-        event = self._readings(first, ["time", "node", "attempt", "gpu_index", "gpu_uuid"])
-        event = event.append_column("kind", repeated("ecc_uncorrected", 1))
-        count = int(min(steps[rises].sum(), 1e15))
-        return conform(event.append_column("code", repeated(count, 1)), "events")
+
+def _labels(found: GpuRows, count: int) -> dict[str, pa.Array | pa.ChunkedArray]:
+    """Make the columns that name a GPU."""
+    node, gpu, _ = found
+    labels = {"node": node, "attempt": 0, "gpu_index": gpu.index, "gpu_uuid": gpu.uuid}
+    return {
+        name: tiled(partial(repeated, label), count)
+        for name, label in labels.items()
+        if label is not None
+    }
+
+
+def _ecc_events(columns: Columns, found: GpuRows) -> list[pa.Table]:
+    """Make one event for all of a GPU's new uncorrected ECC errors, at the first of them."""
+    steps = np.diff(columns[ECC][found.rows]) if ECC in columns else np.zeros(0)
+    if not (rises := steps > 0).any():
+        return []
+    event = _labels(found, 1) | {
+        "kind": repeated("ecc_uncorrected", 1),
+        "code": repeated(int(min(steps[rises].sum(), 1e15)), 1),
+    }
+    if TIME in columns:
+        event[TIME] = from_numpy(columns[TIME][found.rows[1:][rises][:1]] * 1000, _TYPES[TIME])
+    return [pa.table(event)]
 
 
 def _lost_event(loss: Loss) -> pa.Table:
     cells = {**loss._asdict(), "attempt": 0, "kind": "gpu_lost"}
     time = from_numpy(np.array([cells.pop("time_s") * 1000]), _TYPES[TIME])
     arrays = {name: repeated(cell, 1) for name, cell in cells.items() if cell is not None}
-    return conform(pa.table({TIME: time, **arrays}), "events")
+    return pa.table({TIME: time, **arrays})

@@ -18,6 +18,7 @@ from tests.benchmarks.measuring import PYMON, report
 from tests.unit.analysis.made_runs import START
 from tests.unit.analysis.realistic import training_job
 from tests.unit.store.made_recordings import Made, write_json
+from tests.unit.store.made_running import AT_WORK, Running
 
 DAY_S = 86400
 TEN_FIELDS = (
@@ -28,11 +29,16 @@ PANDAS_MEANS = """
 import pandas, sys
 pandas.read_parquet(sys.argv[1]).groupby("gpu_uuid").mean(numeric_only=True)
 """
+PANDAS_JOB = """
+import pandas, sys
+for table in ("gpu", "host"):
+    pandas.read_parquet(f"{sys.argv[1]}/{table}")
+"""
 PANDAS_ARRAY = """
 import pandas, pathlib, sys
-for job in pathlib.Path(sys.argv[1]).iterdir():
+for job in pathlib.Path(sys.argv[1]).glob("*/gpu"):
     for table in ("gpu", "host"):
-        pandas.read_parquet(job / table).mean(numeric_only=True)
+        pandas.read_parquet(job.parent / table).mean(numeric_only=True)
 """
 PANDAS_ARRAY_AT_ONCE = """
 import glob, pandas, sys
@@ -130,13 +136,45 @@ def small_summary(bench):
     report(what, ours.seconds, theirs.seconds, "s", "importing pyarrow.parquet", 3)
 
 
-def log(bench):
-    path, day = bench.scratch / "gpu.csv", ten_field_csv(in_turns(training_job(1, 8, 43_000).gpu))
+def many_nodes(bench):
+    folder = recording(bench.scratch, 512 * bench.scale, 8, 600)
+    commands = [(*PYMON, "summary", folder), (sys.executable, "-c", PANDAS_JOB, folder)]
+    ours, theirs = bench.side_by_side(*commands, rounds=3)
+    what = f"Summary of {512 * bench.scale:,} nodes of 8 GPUs for 10 minutes"
+    report(what, ours.seconds, theirs.seconds, "s", "pandas reading the files", 2)
+
+
+def running_journal(bench):
+    small = recording(bench.scratch / "small", 1, 1, 3600)
+    seconds = DAY_S * bench.scale
+    Running(bench.scratch / "root", age_s=seconds).node(*[[(seconds, AT_WORK)]] * 8)
+    ours, theirs = bench.side_by_side(
+        (*PYMON, "list", "--dir", bench.scratch / "root"), (*PYMON, "summary", small), rounds=9
+    )
+    what = f"`pymon list` with 8 GPUs running for {24 * bench.scale} h"
+    report(what, ours.seconds, theirs.seconds, "s", "a small summary", 2)
+
+
+def write_log(path, is_enough):
+    """Repeat half a day of eight GPUs until `is_enough` holds for the rows and bytes so far."""
+    day = ten_field_csv(in_turns(training_job(1, 8, 43_000).gpu))
     with path.open("w") as file:
         file.write(TEN_FIELDS)
-        for date in pandas.date_range(START, periods=1000):
-            if file.tell() < bench.scale * 100e6:
+        for days, date in enumerate(pandas.date_range(START, periods=2000)):
+            if not is_enough(days * 8 * 43_000 // 5, file.tell()):
                 file.write(day.replace(f"{START:%Y/%m/%d}", f"{date:%Y/%m/%d}"))
+    return path
+
+
+def log_memory(bench):
+    path = write_log(bench.scratch / "gpu.csv", lambda rows, size: rows >= 10_000_000)
+    cost = bench.cost(*PYMON, "summary", path)
+    what = f"Summary of a log of 10 million rows, in {cost.seconds:.2g} s"
+    report(what, cost.mib, 1536, "MiB", "the limit", 1)
+
+
+def log(bench):
+    path = write_log(bench.scratch / "gpu.csv", lambda rows, size: size >= bench.scale * 100e6)
     ours, theirs = bench.side_by_side(
         *((sys.executable, "-c", code, path) for code in (READ_LOG, PANDAS_LOG)),
         rounds=5 if bench.scale == 1 else 1,
@@ -161,17 +199,22 @@ def copy_as_array(first, count):
 def array_summary(bench):
     count, first = 5000 * bench.scale, recording(bench.scratch / "root", 1, 1, 3600)
     copy_as_array(first, count)
-    summary = (*PYMON, "summary", "1000", "--dir", first.parents[1])
+    root = first.parents[1]
+    identity = {
+        "id": f"1000_{count}",
+        "array_job_id": 1000,
+        "submit_ms": round(START.timestamp() * 1000),
+    }
+    Running(root, 1000 + count, **identity).node([(1000, AT_WORK)])
     peers = {"pandas, task by task": PANDAS_ARRAY, "pandas, all at once": PANDAS_ARRAY_AT_ONCE}
-    theirs = {name: bench.cost(sys.executable, "-c", peers[name], first.parent) for name in peers}
-    ours = {"at first": bench.cost(*summary), "again": bench.cost(*summary)}
-    for (when, cost), target in zip(ours.items(), (1, 0.1), strict=True):
-        for name, peer in theirs.items():
-            report(
-                f"Summary of {count:,} tasks {when}", cost.seconds, peer.seconds, "s", name, target
-            )
-    for name, cost in (ours | theirs).items():
-        print(f"    {name}: {cost.cpu_s:.3g} s of CPU, {cost.mib:.0f} MiB")
+    summary = bench.cost(*PYMON, "summary", "1000", "--dir", root)
+    what = f"Summary of {count:,} tasks, of which one runs, in {summary.mib:.0f} MiB"
+    for name, code in peers.items():
+        theirs = bench.cost(sys.executable, "-c", code, first.parent)
+        report(what, summary.seconds, theirs.seconds, "s", name, 1)
+    for line in ("summary 1000 --json", "compare 1000", "usage --since 2026-01-01"):
+        [again] = bench.side_by_side((*PYMON, *line.split(), "--dir", root), rounds=3)
+        report(f"`{line}` after it", again.seconds, summary.seconds, "s", "the first summary", 0.1)
 
 
 def many_metrics(bench):
@@ -221,10 +264,11 @@ def sweep(bench):
     shared.close()
     seal_folder(first)
     copy_as_array(first, count)
-    commands = (
-        (*PYMON, name, "1000", "--dir", first.parents[1]) for name in ("compare", "summary")
-    )
-    ours, theirs = bench.side_by_side(*commands, rounds=1)
+    costs = []
+    for name in ("compare", "summary"):
+        shutil.rmtree(bench.scratch / ".cache", ignore_errors=True)
+        costs.append(bench.cost(*PYMON, name, "1000", "--dir", first.parents[1]))
+    ours, theirs = costs
     what = f"Comparing {count:,} tasks"
     report(f"{what}, CPU time", ours.cpu_s, theirs.cpu_s, "s", "their summary", 1.5)
     report(f"{what}, memory", ours.mib, theirs.mib, "MiB", "their summary", 1.5)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import pymon
 from pymon.logs import text
 from tests.unit.logs import made_logs
 from tests.unit.logs.made_logs import HEADER, SAMPLES, START, csv, readings, without_columns
@@ -268,14 +269,23 @@ def test_an_unknown_cell_is_null_and_spoils_no_row(summary, cell):
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 4])
-@pytest.mark.parametrize(("removed", "options"), [((1,), {}), ((0, 1), {"interval_s": 1})])
-def test_gpus_with_no_identifier_are_told_apart_by_their_turns(summary, gpus, removed, options):
-    result = summary(without_columns(csv(gpus), *removed), **options)
+def test_gpus_with_no_identifier_are_told_apart_by_their_times(summary, gpus):
+    result = summary(without_columns(csv(gpus), 1))
     assert_is_the_trace(result, gpus)
     assert any("--gpus" in note for note in result["data_quality"]["notes"]) == (gpus > 1)
 
 
-@pytest.mark.parametrize(("removed", "options"), [((1,), {}), ((0, 1), {"interval_s": 1})])
+@pytest.mark.parametrize("gpus", [2, 4])
+def test_gpus_with_neither_identifier_nor_time_must_be_counted(summary, gpus):
+    log = without_columns(csv(gpus), 0, 1)
+    with pytest.raises(pymon.LogError, match=f"Add --gpus {gpus} if"):
+        summary(log, interval_s=1)
+    assert_is_the_trace(summary(log, interval_s=1, gpus=gpus), gpus)
+
+
+@pytest.mark.parametrize(
+    ("removed", "options"), [((1,), {}), ((0, 1), {"interval_s": 1, "gpus": 4})]
+)
 def test_a_damaged_line_does_not_shift_the_turns(summary, removed, options):
     lines = without_columns(csv(4), *removed).splitlines(keepends=True)
     lines[302] = "Unable to determine the device handle\n"

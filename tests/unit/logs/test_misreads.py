@@ -21,6 +21,12 @@ def figures(result):
     return sorted((gpu["samples"], gpu["memory_used_max_mib"]) for gpu in result["gpus"])
 
 
+def assert_is_refused(load, log):
+    with pytest.raises(pymon.LogError, match=r"several nodes or jobs .*`uuid`.* add --gpus 1\."):
+        load(log)
+    assert len(load(log, gpus=1).gpu) == log.count("\n") - 1
+
+
 BUSY = loop(0, 90, 20_000)
 
 
@@ -34,17 +40,20 @@ BUSY = loop(0, 90, 20_000)
         [loop(2, 60, 21_000)],
         [loop(2, 0, 3, interval=10, count=60)],
         [loop(182, 0, 3)],
+        [loop(2, 90, 20_000)],
         [loop(1, 90, 20_001), loop(3, 90, 20_002), loop(4, 0, 3)],
+        [loop(1, 90, 20_001), loop(2, 90, 20_002), loop(3, 0, 3)],
+        [loop(n / 20, 90, 20_000) for n in (1, 2, 3)],
     ],
-    ids=["later", "at once", "halfway", "both busy", "faster", "late start", "four"],
+    ids=[
+        *("later", "at once", "halfway", "both busy", "faster", "late start", "alike"),
+        *("four", "four staggered", "four alike"),
+    ],
 )
-def test_loops_that_share_a_file_are_told_apart(load, summary, arrange, others):
-    log = HEADER + "".join(arrange(line for lines in (BUSY, *others) for line in lines))
-    result = summary(log)
-    alone = [(len(lines), int(lines[0].split()[-2])) for lines in (BUSY, *others)]
-    assert figures(result) == sorted(alone)
-    assert any("--gpus 1" in note for note in result["data_quality"]["notes"])
-    assert len(load(log, gpus=1).nodes) == 1
+def test_loops_that_share_a_file_are_refused(load, arrange, others):
+    assert_is_refused(
+        load, HEADER + "".join(arrange(line for lines in (BUSY, *others) for line in lines))
+    )
 
 
 def test_one_gpu_with_a_rhythm_or_pasted_twice_stays_one(summary):
@@ -122,9 +131,9 @@ def test_one_table_above_a_jobs_output_is_called_so(load):
     assert "job's own output" in load(table + "epoch 1 done\n" * 9).quality.notes[-1]
 
 
-def test_two_loops_without_times_are_told_apart_by_their_memory(summary):
+def test_two_loops_without_times_are_refused(load):
     log = "index, utilization.gpu, memory.used\n" + "0, 97, 20000\n0, 0, 3\n" * 40
-    assert figures(summary(log)) == [(40, 3), (40, 20_000)]
+    assert_is_refused(load, log)
 
 
 def test_a_labelled_value_may_have_a_thousands_mark(load):
@@ -133,23 +142,17 @@ def test_a_labelled_value_may_have_a_thousands_mark(load):
 
 
 @pytest.mark.parametrize("interval", [1, 15, 60])
-def test_loops_with_a_coarse_clock_are_told_apart_by_their_memory(summary, interval):
+def test_loops_with_a_coarse_clock_are_refused(load, interval):
     noise, lines = random.Random(1), []
     for n in range(60):
         cells = noise.sample(["90 %, 20000 MiB", "0 %, 3 MiB"], 2)
         lines += [f"{1_700_000_040 + n * interval}, 0, {own}\n" for own in cells]
-    assert figures(summary(HEADER + "".join(lines))) == [(60, 3), (60, 20_000)]
+    assert_is_refused(load, HEADER + "".join(lines))
 
 
-def test_loops_without_memory_are_told_apart_by_their_pauses_and_load(load):
+def test_loops_without_memory_are_refused(load):
     log = HEADER + "".join(sorted(BUSY + loop(2, 0, 3)))
-    assert len(load(made_logs.without_columns(log, 3)).nodes) == 2
-
-
-def test_loops_that_do_not_differ_stay_one_with_a_note(load):
-    run = load(HEADER + "".join(sorted(BUSY + loop(2, 90, 20_000))))
-    assert len(run.nodes) == 1
-    assert "come 2 at a time" in run.quality.notes[0]
+    assert_is_refused(load, made_logs.without_columns(log, 3))
 
 
 CAPTIONED = "".join(

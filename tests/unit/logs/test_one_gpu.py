@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from pymon import LogError
+
 HEADER = "timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu"
 LOADS = {
     "idle": lambda noise, n, phase: (noise.choice([0, 0, 1]), 295),
@@ -39,10 +41,9 @@ def one_gpu(seed, load):
     "seeds", [range(8), pytest.param(range(8, 150), marks=pytest.mark.extended)], ids=str
 )
 @pytest.mark.parametrize("kind", LOADS)
-def test_one_gpu_is_not_split(load, kind, seeds):
-    runs = {seed: load(one_gpu(seed, kind)) for seed in seeds}
-    assert [seed for seed, run in runs.items() if len(run.nodes) > 1] == []
-    assert [seed for seed, run in runs.items() if "several" in " ".join(run.quality.notes)] == []
+def test_one_gpu_is_read_as_one(load, kind, seeds):
+    for seed in seeds:
+        assert [len(node.gpus) for node in load(one_gpu(seed, kind)).nodes] == [1], seed
 
 
 def test_a_clock_that_is_set_back_makes_no_second_writer(load):
@@ -57,10 +58,18 @@ def unnamed(times):
 
 
 @pytest.mark.parametrize(("pace", "count"), [(0.5, 2), (0.25, 4), (0.24, 4)])
-def test_equal_times_alone_make_no_second_gpu(load, pace, count):
-    run = load(unnamed(n * pace for n in range(400)))
-    assert len(run.nodes[0].gpus) == 1
-    assert f"--gpus {count}" in run.quality.notes[0]
+def test_rows_that_fill_every_tick_could_be_one_gpus_or_severals(load, pace, count):
+    log = unnamed(n * pace for n in range(400))
+    with pytest.raises(LogError, match=f"Add --gpus {count} .* or --gpus 1"):
+        load(log)
+    assert [len(load(log, gpus=n).nodes[0].gpus) for n in (1, count)] == [1, count]
+
+
+@pytest.mark.parametrize("batches", [3, 10])
+def test_a_training_loop_that_pauses_after_each_epoch_is_one_logger(load, batches):
+    times = [1_700_000_000 + 2 * n + 30 * (n // batches) for n in range(300)]
+    rows = [f"{time},0,{90 + time % 7},9000,300,60" for time in times]
+    assert len(load("\n".join([HEADER, *rows, ""])).gpu) == 300
 
 
 @pytest.mark.parametrize("pace", [1.04, 5])
