@@ -1,4 +1,8 @@
-"""Fills the `processes` table: which processes compute on a GPU, and whether they are the job's."""
+"""Fills the `processes` table: which processes compute on a GPU, and whether they are the job's.
+
+Listing processes takes a driver lock that the whole node's GPU work also needs. So the last list
+is reused while the GPU's memory stands still: a process that starts or ends changes the memory.
+"""
 
 import os
 import re
@@ -18,6 +22,7 @@ _UNKNOWN_MEMORY = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _FEWEST_RECORDS, _MOST_RECORDS = 128, 1 << 16
 _ANSWERS = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND)  # The second: no samples just now
 _LEAST_USE_PCT = 5
+_LIST_AT_LEAST_EVERY_S = 60.0
 _MPS_SERVER = b"nvidia-cuda-mps"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's fixed inode number for it
 _GPU_DEVICE = re.compile(r"/nvidia(\d+|ctl|-uvm)$")
@@ -34,6 +39,10 @@ class GpuProcesses:
         self._device, self._job = device, job
         self._pid_check, self._exclusive = pid_check, exclusive
         self._is_in_doubt = False  # Of whether the command has used it
+        self._listed: dict[int, int] = {}
+        self._memory_mib_at_listing: int | None = None
+        self._listed_at = 0.0
+        self._reuses_list = False
         # Early 535 drivers changed the record's size under the same function name (nvitop#79).
         self._has_wrong_records = nvml.has("nvmlDeviceGetConfComputeMemSizeInfo") and not nvml.has(
             "nvmlDeviceGetRunningProcessDetailList"
@@ -41,23 +50,54 @@ class GpuProcesses:
         # On Blackwell the first of these can stay empty (Project-HAMi/HAMi-core#218).
         self._sample_calls = [_utilisation_samples, _utilisation_info]
         self.discard_samples()
-        if all(call(device.handle, 0)[0] not in _ANSWERS for call in self._sample_calls):
+        self._has_samples = any(
+            call(device.handle, 0)[0] in _ANSWERS for call in self._sample_calls
+        )
+        if not self._has_samples:
             device.lacks.append("process_util_pct")
 
     def discard_samples(self) -> None:
         """Read past the samples so far. Their timestamps may count from boot, so no clock helps."""
         self._last_seen_us = 0
-        self.utilisation_by_pid()
+        self._sampled = self._read_samples().keys()
 
-    def memory_by_pid(self) -> tuple[int, dict[int, int]]:
+    def memory_by_pid(self, row: Row, now: float) -> tuple[int, dict[int, int]]:
         """Return NVML's return code, and the bytes that each process holds, whoever owns it."""
         if self._has_wrong_records:
             return pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, {}
+        self._reuses_list = self._list_still_holds(row, now)
+        if self._reuses_list:
+            return pynvml.NVML_SUCCESS, self._listed
         code, found = self._list("nvmlDeviceGetComputeRunningProcesses")
         # MPS clients come with a server, which is in the first list.
         if not all(self._is_jobs_own(process.pid) for process in found):
             found += self._list("nvmlDeviceGetMPSComputeRunningProcesses")[1]
-        return code, {process.pid: process.usedGpuMemory for process in found}
+        self._listed = {process.pid: process.usedGpuMemory for process in found}
+        self._listed_at = now
+        self._memory_mib_at_listing = None if code else row.get("memory_used_mib")
+        return code, self._listed
+
+    def _list_still_holds(self, row: Row, now: float) -> bool:
+        """A GPU that others may use is always asked, since only the list tells whose work it is."""
+        return (
+            self._exclusive
+            and self._memory_mib_at_listing is not None
+            and self._memory_mib_at_listing == row.get("memory_used_mib")
+            and now < self._listed_at + _LIST_AT_LEAST_EVERY_S
+            and all(map(self._is_jobs_own, self._listed))
+            and (bool(self._listed) or not row.get("util_pct"))
+        )
+
+    def utilisation_by_pid(self, row: Row, whole: bool) -> dict[int, float]:
+        """Return each process's share of the row. A GPU's only process has the GPU's figure."""
+        is_alone = len(self._listed) == 1 and self._sampled <= self._listed.keys()
+        if self._reuses_list and is_alone and self._has_samples and row.get("util_pct") is not None:
+            if whole:
+                self._last_seen_us += round(row["duration_s"] * 1e6)
+            return dict.fromkeys(self._listed, round(row["util_pct"], 1))
+        shares = self._read_samples()
+        self._sampled = shares.keys()
+        return shares
 
     def rows(self, memory_by_pid: dict[int, int], utilisation: dict[int, float]) -> list[Row]:
         """Name the processes. This is for the main thread, as it may update the job's list."""
@@ -117,7 +157,7 @@ class GpuProcesses:
         self._device.shared = True
         return None
 
-    def utilisation_by_pid(self) -> dict[int, float]:
+    def _read_samples(self) -> dict[int, float]:
         """Average each process's new samples. One without any is unknown, not necessarily idle."""
         since_us = self._last_seen_us
         readings: dict[int, list[int]] = {}

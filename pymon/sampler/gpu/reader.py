@@ -112,7 +112,7 @@ class Reader:
         row, memory_by_pid = self._read_row(now, whole)
         if not (list_processes and (memory_by_pid or self._processes.is_unexplained(row))):
             return Reading(row, list)
-        utilisation = self._processes.utilisation_by_pid()
+        utilisation = self._processes.utilisation_by_pid(row, whole)
         return Reading(row, partial(self._processes.rows, memory_by_pid, utilisation))
 
     def try_calls(self) -> None:
@@ -174,7 +174,7 @@ class Reader:
         self._read_temperature(row)
         self._read_slow_values(row, now, whole)
         self._energy.apply(row, energy_mj, whole)
-        code, memory_by_pid = self._processes.memory_by_pid()
+        code, memory_by_pid = self._processes.memory_by_pid(row, now)
         if self._check("process_count", code):
             row["process_count"] = len(memory_by_pid)
         if whole:

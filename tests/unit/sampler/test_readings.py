@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from itertools import groupby
 
 import pytest
 
@@ -89,3 +90,19 @@ def test_time_spent_stopped_is_a_gap(sampler):
 
 def test_a_job_that_ends_at_once_has_a_row_for_each_gpu(sampler):
     assert len(sampler.start(interval_ms=60_000).stop().table("gpu")) == 4
+
+
+def test_processes_are_listed_again_only_when_the_gpus_memory_moves(sampler):
+    sampler.gpus.create("--no-noise")
+    first = sampler.gpus.load("--util", 30, "--memory-mib", 9000, gpus=0)
+    sampler.start(job_gpus=0).ticks(4)
+    sampler.gpus.fault("segfault", "Process")  # Any call that lists processes would end the test.
+    sampler.ticks(5).gpus.clear()
+    second = sampler.gpus.load("--util", 50, "--memory-mib", 2000, gpus=0)
+    sampler.ticks(5)
+    first.kill()
+    rows = sampler.ticks(5).stop().table("processes")
+    assert [count for count, _ in groupby(sampler.table("gpu").process_count)] == [1, 2, 1]
+    medians = rows.groupby("pid")[["util_pct", "memory_used_mib"]].median()
+    assert medians.loc[[first.pid, second.pid]].values.tolist() == [[30, 9000], [50, 2000]]
+    assert (rows.pid == first.pid).sum() >= 12
