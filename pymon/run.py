@@ -143,7 +143,7 @@ class Run:
     def scan(
         self, table: str, columns: Sequence[str] | None = None
     ) -> Iterator[tuple[str | None, pa.Table]]:
-        """Yield each node that has rows, with its rows in the order recorded. Nothing is cached."""
+        """Yield each node that has rows, with its rows in the order recorded."""
         return self._source.scan(table, _checked_columns(table, columns))
 
     def scan_parts(

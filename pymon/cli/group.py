@@ -1,5 +1,6 @@
 """Lists the commands, runs one, and turns its errors into messages and exit codes."""
 
+import gc
 import os
 import re
 import signal
@@ -88,6 +89,7 @@ class _LazyGroup(click.Group):
                 limits.bound_libraries()
             if name in _NEED_NUMPY:
                 limits.require_address_space()
+                gc.set_threshold(100_000)  # An analysis makes many small objects, and keeps them.
             found = _load(name)
         return name, found, rest
 

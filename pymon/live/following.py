@@ -29,7 +29,7 @@ from pymon.run import Quality, Run, Source
 from pymon.schema import TABLES
 from pymon.store import Folder, JobArgument, missing, task_ranges
 from pymon.store.description import Recording
-from pymon.store.journal import BLOCK_BYTES, Journal
+from pymon.store.journal import JournalParser
 from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.undelivered import overdue_after_s, start_apart
@@ -59,17 +59,12 @@ def _last_of_each_name(rows: pa.Table) -> pa.Table:
     return rows.take(sorted(last.values()))
 
 
-def _frames_first(table: str) -> bool:
-    """Order the tables so that a stack's frames are known by the time that it is read."""
-    return table != "frames"
-
-
 class _StreamTail:
     """Remembers how much of one sampler's output has been read."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._journal = stream, Journal(stream)
-        self._offset, self._done = 0, False
+        self._stream, self._journal = stream, JournalParser(stream)
+        self._done = False
         self._rows_read: Counter[str] = Counter()
 
     def poll(self, ended: bool) -> Iterator[Batch]:
@@ -87,15 +82,7 @@ class _StreamTail:
     def _from_journal(self, ended: bool) -> Iterator[tuple[str, pa.Table]]:
         # Opening the file again is what makes NFS show what other hosts have written.
         with self._stream.journal.open("rb") as file:
-            file.seek(self._offset)
-            while block := file.read(BLOCK_BYTES):
-                lines = block[: block.rfind(b"\n") + 1]
-                if not lines and len(block) < BLOCK_BYTES:
-                    break  # The last line is still being written.
-                # A full block without a newline is damage, and is skipped.
-                self._offset = file.seek(self._offset + len(lines or block))
-                batches = self._journal.whole_rows(lines, TABLES)
-                yield from sorted(batches, key=lambda batch: _frames_first(batch[0]))
+            yield from self._journal.new_rows(file, TABLES)
         if ended:
             self._done = True
             yield from self._journal.partial_rows()
@@ -103,7 +90,7 @@ class _StreamTail:
     def _from_parquet(self) -> Iterator[Batch]:
         """Read the rest from the sealed files, which hold the journal's rows in the same order."""
         self._done = True
-        for table in sorted(TABLES, key=_frames_first):
+        for table in sorted(TABLES, key=lambda name: name != "frames"):  # As from a journal
             if (path := self._stream.parquet(table)).exists():
                 sealed = read_sealed(path, table, arrow_schema(table).names)
                 if sealed.parts:

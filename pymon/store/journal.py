@@ -36,14 +36,15 @@ _CELLS = {
 }
 
 
-class Journal:
-    """One pass over a journal. The attributes are complete once `rows` is exhausted."""
+class JournalParser:
+    """Makes one pass over a journal, which can go on as that grows. It counts what it skips."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._headers: dict[str, list[str]] = {}
         self._header_lines: dict[str, bytes] = {}
         self._partial: dict[str, pa.Table] = {}
+        self._parsed_bytes = 0
         self.node = stream.node
         self.skipped: Counter[str] = Counter()  # By table, or NO_TABLE
         self.unknown: set[str] = set()  # A later version's tables and columns
@@ -56,12 +57,16 @@ class Journal:
         return self.skipped[NO_TABLE] > 1 and not expected <= self._headers.keys()
 
     def rows(self, file: BinaryIO, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
-        for block in self._blocks(file):
-            yield from self.whole_rows(block, tables)
+        """Yield all the rows of these tables, each part with its table's name."""
+        yield from self.new_rows(file, tables)
         yield from self.partial_rows()
 
-    def whole_rows(self, block: bytes, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
-        """Parse the complete lines added since the last call."""
+    def new_rows(self, file: BinaryIO, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
+        """Yield the whole rows that have been added since the last call."""
+        for block in self._blocks(file):
+            yield from self._whole_rows(block, tables)
+
+    def _whole_rows(self, block: bytes, tables: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
         # A power cut leaves NULs where text was not synced. A whole line may follow them.
         block = _UP_TO_NUL.sub(b"?\n", block) if b"\0" in block else block
         has_headers = block.startswith(b"#") or b"\n#" in block
@@ -84,7 +89,7 @@ class Journal:
                 yield table, self._complete(rows, table)
 
     def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
-        rest = b""
+        rest, self.bytes_read = b"", file.seek(self._parsed_bytes)
         while data := self._next_bytes(file):
             self.bytes_read += len(data)
             data = rest + data
@@ -92,6 +97,7 @@ class Journal:
             block, rest = data[:end], data[end:]
             if len(rest) > LONGEST_LINE:
                 rest = b"\0" + rest[-LONGEST_LINE:]
+            self._parsed_bytes = self.bytes_read - len(rest)
             yield block
         self.cut_short = bool(rest)
 
@@ -124,7 +130,8 @@ class Journal:
         by_table: dict[bytes, list[bytes]] = defaultdict(list)
         for line in filter(None, text.split(b"\n")):
             by_table[line[: line.find(b"\t") + 1]].append(line)
-        for table, header in self._headers.items():
+        # A stack's frames must be known by the time that it is read.
+        for table, header in sorted(self._headers.items(), key=lambda item: item[0] != "frames"):
             lines = by_table.pop(f"{table}\t".encode(), None)
             if not lines or table not in tables:
                 continue

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +19,12 @@ from pymon.recording.layout import Stream, list_streams
 from pymon.run import Quality, Run
 from pymon.schema import TABLES
 from pymon.store.description import Recording
-from pymon.store.journal import NO_TABLE, Journal
+from pymon.store.journal import NO_TABLE, JournalParser
 from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.sealing import seal_recording
+
+_MOST_HELD_BYTES = 128 << 20
 
 _Rows = tuple[str | None, pa.Table]  # The node's name, and some of its rows
 
@@ -46,7 +49,7 @@ def open_run(recording: Recording) -> Run:
 def read_as_it_is(recording: Recording) -> Run:
     """Open a recording without sealing it, so that nothing is written."""
     return Run(
-        _Directory(recording),
+        _RecordingSource(recording),
         job=recording.job,
         nodes=recording.nodes,
         path=recording.path,
@@ -58,12 +61,54 @@ def _open_imported(recording: Recording, imported: dict[str, Any]) -> Run:
     """Open imported logs as the logs themselves would be: with no job, and only the rows' times."""
     notes, skipped = imported.get("notes"), imported.get("skipped_lines")
     notes = tuple(map(str, notes)) if isinstance(notes, list) else ()
-    source = _Directory(replace(recording, notes=notes), skipped if type(skipped) is int else 0)
+    source = _RecordingSource(
+        replace(recording, notes=notes), skipped if type(skipped) is int else 0
+    )
     nodes = [replace(node, start_time=None) for node in recording.nodes]
     return Run(source, nodes=nodes, path=recording.path)
 
 
-class _Directory:
+class _HeldJournals:
+    """Keeps the parsed rows of a recording's journals, so that one pass serves every table.
+
+    Once they exceed a budget, the largest table is given up, and takes a pass of its own.
+    """
+
+    def __init__(self) -> None:
+        self._tables = set(TABLES) - {"processes"}  # The summary never reads that.
+        self._parsers: dict[str, JournalParser] = {}
+        self._parts: dict[str, dict[str, list[pa.Table]]] = defaultdict(lambda: defaultdict(list))
+        self._bytes: Counter[str] = Counter()
+
+    def read(
+        self, stream: Stream, file: BinaryIO, table: str
+    ) -> tuple[JournalParser, Iterable[pa.Table]]:
+        """Give a table's rows, and the parser, whose counts are whole once those are exhausted."""
+        if table in self._tables:
+            parser = self._parsers.setdefault(file.name, JournalParser(stream))
+            try:
+                for name, rows in parser.new_rows(file, self._tables):
+                    self._hold(name, file.name, rows)
+            except BaseException:  # After a Ctrl-C, the parser may be ahead of the held rows.
+                self._tables.clear()
+                self._parts.clear()
+                raise
+            if table in self._tables:
+                partial = [rows for name, rows in parser.partial_rows() if name == table]
+                return parser, [*self._parts[table][file.name], *partial]
+        parser = JournalParser(stream)
+        return parser, (rows for _, rows in parser.rows(file, [table]))
+
+    def _hold(self, table: str, journal: str, rows: pa.Table) -> None:
+        self._parts[table][journal].append(rows)
+        self._bytes[table] += rows.get_total_buffer_size()
+        if self._bytes.total() > _MOST_HELD_BYTES:
+            [(largest, _)] = self._bytes.most_common(1)
+            self._tables.remove(largest)
+            del self._parts[largest], self._bytes[largest]
+
+
+class _RecordingSource:
     def __init__(self, recording: Recording, skipped_before: int = 0) -> None:
         self._recording = recording
         # By stream and table, so that reading a table twice counts nothing twice.
@@ -71,6 +116,7 @@ class _Directory:
         self._damaged = set(recording.damaged_files)
         self._unknown: set[str] = set()
         self._arriving: set[str] = set()
+        self._journals = _HeldJournals()
         self._listed: list[Stream] = []
         self._sealed: set[str] = set()  # The streams that are known to have no journal
 
@@ -130,8 +176,9 @@ class _Directory:
     def _read_journal(
         self, stream: Stream, file: BinaryIO, table: str, columns: Sequence[str]
     ) -> Iterator[_Rows]:
-        journal, is_arriving = Journal(stream), file.name == str(stream.arriving)
-        for _, rows in journal.rows(file, [table]):
+        journal, parts = self._journals.read(stream, file, table)
+        is_arriving = file.name == str(stream.arriving)
+        for rows in parts:
             yield journal.node or None, rows.select(columns)
         if is_arriving:
             self._arriving.add(journal.node)

@@ -118,7 +118,7 @@ def _seal(stream: Stream, early: bool) -> None:
 
 def _write_drafts(stream: Stream, drafts: dict[str, Path]) -> tuple[int, bool, list[str]]:
     """Write drafts. Return the journal's size, whether they hold it all, and their tables."""
-    from pymon.store.journal import NO_TABLE, Journal
+    from pymon.store.journal import NO_TABLE, JournalParser
     from pymon.store.parquet import Writer
 
     with ExitStack() as stack:
@@ -131,7 +131,7 @@ def _write_drafts(stream: Stream, drafts: dict[str, Path]) -> tuple[int, bool, l
                 writers[table] = stack.enter_context(closing(Writer(outputs[table], table)))
             return writers[table]
 
-        journal = Journal(stream)
+        journal = JournalParser(stream)
         # Readers count on these two. Any other table has a file only if there is something in it.
         for table in () if stream.is_shared else ("gpu", "host"):
             writer_of(table)

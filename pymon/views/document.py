@@ -79,7 +79,7 @@ def _hours(hours: GpuHours | None) -> Json:
     """Leave the hours unrounded, so that the parts add up."""
     if hours is None:
         return dict.fromkeys(["total", *asdict(GpuHours())])
-    return {"total": hours.total, **asdict(hours)}
+    return {"total": hours.total, **vars(hours)}
 
 
 def _finding(finding: Finding, summary: Summary, origin: float) -> Json:

@@ -11,7 +11,7 @@ import pytest
 
 import pymon
 from pymon import schema, store
-from pymon.store import journal
+from pymon.store import journal, reading
 from tests.unit.store.made_recordings import GPU_HEADER, HOST_HEADER, T0, tick, ticks
 
 
@@ -205,3 +205,34 @@ def test_a_lack_of_descriptors_is_not_taken_for_damage(made, monkeypatch, name):
     monkeypatch.setattr(os, "open", failing(os.open))
     with pytest.raises(OSError, match="Too many"):
         pymon.load(job).gpu.validate()
+
+
+def bytes_read_so_far():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_one_pass_over_a_running_jobs_journal_serves_every_table(made):
+    folder = made().sampled(ticks(20_000))
+    [path] = Path(folder).glob("journal/*.log")
+    pymon.load(folder).host  # noqa: B018 (Imports what reading needs.)
+    run, before = pymon.load(folder), bytes_read_so_far()
+    sizes = [len(getattr(run, table)) for table in ("gpu", "host", "events", "metrics", "stacks")]
+    assert sizes == [40_000, 20_000, 0, 0, 0]
+    assert bytes_read_so_far() - before < 1.1 * path.stat().st_size
+
+
+@pytest.mark.parametrize("budget", [0, 30_000, 1 << 30])
+def test_a_growing_journal_gives_each_row_once_whatever_is_held(made, monkeypatch, budget):
+    monkeypatch.setattr(reading, "_MOST_HELD_BYTES", budget)
+    monkeypatch.setattr(journal, "BLOCK_BYTES", 1000)
+    later = tick(1005) + tick(1007, partial=1, duration=2)
+    folder = made().sampled(ticks(200) + tick(1002, partial=1, duration=2) + later[:9])
+    run = pymon.load(folder)
+    [(_, rows)] = run.scan("host")
+    assert seconds(rows) == [*range(5, 1001, 5), 1002]
+    with next(Path(folder).glob("journal/*.log")).open("a") as file:
+        file.write(later[9:])
+    for table, each in (("gpu", 2), ("host", 1)):
+        [(_, rows)] = run.scan(table)
+        assert seconds(rows) == sorted([*range(5, 1006, 5), 1007] * each)
+    assert run.quality.skipped_lines == 0
