@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -74,6 +75,8 @@ class _HeldJournals:
     Once they exceed a budget, the largest table is given up, and takes a pass of its own.
     """
 
+    _lock = threading.Lock()  # Threads may share a Run. A lock of its own could not be pickled.
+
     def __init__(self) -> None:
         self._tables = set(TABLES) - {"processes"}  # The summary never reads that.
         self._parsers: dict[str, JournalParser] = {}
@@ -84,20 +87,24 @@ class _HeldJournals:
         self, stream: Stream, file: BinaryIO, table: str
     ) -> tuple[JournalParser, Iterable[pa.Table]]:
         """Give a table's rows, and the parser, whose counts are whole once those are exhausted."""
-        if table in self._tables:
-            parser = self._parsers.setdefault(file.name, JournalParser(stream))
-            try:
-                for name, rows in parser.new_rows(file, self._tables):
-                    self._hold(name, file.name, rows)
-            except BaseException:  # After a Ctrl-C, the parser may be ahead of the held rows.
-                self._tables.clear()
-                self._parts.clear()
-                raise
+        with self._lock:
+            if table in self._tables:
+                parser = self._parsers.setdefault(file.name, JournalParser(stream))
+                self._catch_up(parser, file)
             if table in self._tables:
                 partial = [rows for name, rows in parser.partial_rows() if name == table]
                 return parser, [*self._parts[table][file.name], *partial]
         parser = JournalParser(stream)
         return parser, (rows for _, rows in parser.rows(file, [table]))
+
+    def _catch_up(self, parser: JournalParser, file: BinaryIO) -> None:
+        try:
+            for table, rows in parser.new_rows(file, self._tables):
+                self._hold(table, file.name, rows)
+        except BaseException:  # After a Ctrl-C, the parser may be ahead of the held rows.
+            self._tables.clear()
+            self._parts.clear()
+            raise
 
     def _hold(self, table: str, journal: str, rows: pa.Table) -> None:
         self._parts[table][journal].append(rows)
