@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pymon import logs, store
+from pymon.job import Folder, JobArgument
 from pymon.job_spec import JobSpec
 from pymon.results import Document, Jobs, Plot
-from pymon.store import Folder, JobArgument
 
 if TYPE_CHECKING:
     from pymon.logs.options import LogOptions

@@ -1,7 +1,13 @@
 """Describes a job, its attempts, nodes and GPUs. It is light to import. Unknown is None."""
 
+import os
 from dataclasses import dataclass
 from datetime import datetime
+from typing import TypeAlias
+
+# How a caller names a job, and a directory. `pymon.api` describes the forms.
+JobArgument: TypeAlias = "int | str | os.PathLike[str] | Job | None"
+Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from pymon.config import load_config
 if TYPE_CHECKING:  # The rest is imported when it is needed, which keeps --help quick.
     from pymon.analysis.model import Summary
     from pymon.analysis.rules import Rules
+    from pymon.job import Folder, JobArgument
     from pymon.logs.options import LogOptions
     from pymon.run import Progress, Run
-    from pymon.store import Folder, JobArgument
 
 _FEWEST_CACHED = 100  # Tasks
 

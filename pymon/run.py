@@ -26,7 +26,7 @@ class Quality:
     notes: tuple[str, ...] = ()
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     """Where a run's rows come from. Internal: it may change."""
 
     def scan(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str | None, pa.Table]]: ...
@@ -44,7 +44,7 @@ class Run:
 
     def __init__(
         self,
-        source: Source,
+        source: RowSource,
         *,
         job: Job | None = None,
         nodes: Sequence[Node] = (),
@@ -173,7 +173,7 @@ def _checked_columns(table: str, columns: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(columns or known))
 
 
-class _Memory(Source):
+class _Memory(RowSource):
     def __init__(self, tables: Mapping[str, pa.Table], quality: Quality | None) -> None:
         self._tables = tables
         self._quality = quality or Quality()

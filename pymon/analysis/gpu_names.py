@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pymon.analysis.model import GpuSummary
-from pymon.words import count, listing, ranges
+from pymon.text.words import count, listing, ranges
 
 
 def gpu_label(gpu: GpuSummary) -> str:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from pymon import schema
 from pymon.analysis.allocation import NodeAllocation
-from pymon.analysis.model import EXTRA_HOST_FIGURES, HostUsage, NodeUsage, Usage
-from pymon.analysis.series import AXIS_COLUMNS, Series, Trace, summarised_columns
+from pymon.analysis.model import EXTRA_HOST_FIGURES, HostUsage, NodeUsage, ResourceUse
+from pymon.analysis.series import AXIS_COLUMNS, Outline, Series, summarised_columns
 from pymon.arrays import either, highest, known_max, known_mean, known_sum, mean, quantile
 from pymon.job import Job
 
 HOST_COLUMNS = (*AXIS_COLUMNS, "spinning_writes", *summarised_columns("host"))
 PEAK_TIME_SHARE = 0.05  # A CPU request need not cover the busiest moments, such as start-up.
-# How each of `Usage`'s measurements is combined over time
+# How each of `ResourceUse`'s measurements is combined over time
 _AGGREGATES = {
     **dict.fromkeys(("cpu_time_s", "monitor_cpu_s"), schema.SUM),
     **dict.fromkeys(("cpu_cores_mean", "read_mean_mib_s", "write_mean_mib_s"), schema.MEAN),
@@ -28,8 +28,8 @@ class NodeHistory:
     attempts: dict[int, NodeUsage]
     cores_high: float | None  # Exceeded in only `PEAK_TIME_SHARE` of the rows
     cores_peak: float | None
-    cores: Trace | None
-    reads: Trace | None
+    cores: Outline | None
+    reads: Outline | None
     ram_is_complete: bool  # A sum over processes misses CUDA managed memory.
     monitor_ram_mib: float | None  # What `pymon run` itself took of the job's RAM
 
@@ -65,8 +65,8 @@ def node_history(job: Job | None, node: NodeAllocation, series: Series) -> NodeH
         attempts={attempt: usage(rows) for attempt, rows in series.attempts.items()},
         cores_high=quantile(cores, 1 - PEAK_TIME_SHARE),
         cores_peak=highest(cores),
-        cores=Trace.of(series, cores),
-        reads=Trace.of(series, series["read_mib_s"]),
+        cores=Outline.of(series, cores),
+        reads=Outline.of(series, series["read_mib_s"]),
         ram_is_complete=all(sampler.host_source != "processes" for sampler in node.samplers),
         monitor_ram_mib=known_max(sampler.monitor_ram_mib for sampler in node.samplers),
     )
@@ -83,7 +83,7 @@ def host_usage(job: Job | None, nodes: Sequence[NodeHistory]) -> HostUsage | Non
     return sequential_usage(attempts, tuple(node.whole for node in nodes), job)
 
 
-def concurrent_usage(parts: Sequence[Usage], nodes: tuple[NodeUsage, ...] = ()) -> HostUsage:
+def concurrent_usage(parts: Sequence[ResourceUse], nodes: tuple[NodeUsage, ...] = ()) -> HostUsage:
     """Add up parts that ran at the same time. Percentages are averaged."""
     sums = {name: known_sum(getattr(part, name) for part in parts) for name in _AGGREGATES}
     for name in ("cpus_requested", "ram_requested_mib"):

@@ -15,12 +15,12 @@ import numpy as np
 
 from pymon.analysis.labelling import BUSY_PCT
 from pymon.analysis.model import IdleStacks, Place
-from pymon.analysis.series import Series, Trace
+from pymon.analysis.series import Outline, Series
 from pymon.analysis.spans import Label, RowLabels, Span
 from pymon.analysis.stacks import GpuSamples, Sample, Spot, ThreadState
 from pymon.arrays import Floats, Indices, running_total
-from pymon.frames import Frame
-from pymon.waiting import NOISE_PCT
+from pymon.classifiers.frames import Frame
+from pymon.classifiers.waiting import NOISE_PCT
 
 _SPINNING = 50.0  # Stands for a hung GPU: neither work, nor a sign that the CPU does the work
 # A sample speaks for the time around it, up to this long or this many of the longer gaps.
@@ -54,7 +54,7 @@ class IdleTime:
     usual: frozenset[Frame]  # Where the program is while the GPU works
     workers: list[Charge]
     threads: list[tuple[Label, ThreadState]]
-    by_activity: dict[str, Trace]
+    by_activity: dict[str, Outline]
 
     def charges_in(self, labels: Collection[Label], spans: Sequence[Span] = ()) -> list[Charge]:
         """List the samples that fall under one of these labels, or in one of these sorted spans."""
@@ -124,7 +124,7 @@ def charge_idle_time(
         usual=usual,
         workers=[Charge(sample.time, label, sample.spot) for sample, label in workers],
         threads=list(threads),
-        by_activity={name: t for name, share in shares.items() if (t := Trace.of(series, share))},
+        by_activity={name: t for name, share in shares.items() if (t := Outline.of(series, share))},
     )
 
 

@@ -11,7 +11,7 @@ from pymon.analysis.series import Series
 from pymon.analysis.spans import SPAN_COLUMNS, Label, RowLabels, Shape, Spans, typical_length
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import Flags, Floats, Indices, mean, quantile, running_total
-from pymon.waiting import NOISE_PCT
+from pymon.classifiers.waiting import NOISE_PCT
 
 BUSY_PCT = 85.0  # Above this, the gaps between kernels are too short for stacks to explain.
 NEAR_ZERO_PCT = 10.0

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pymon import schema
-from pymon.analysis.series import Trace
+from pymon.analysis.series import Outline
 from pymon.analysis.spans import Span
 from pymon.arrays import Floats, known_max, known_mean
-from pymon.frames import Frame
+from pymon.classifiers.frames import Frame
 from pymon.job import Job
 
 
@@ -70,7 +70,7 @@ class Place:
     line: int
     function: str
     inside: str | None  # The library call, such as "torch.save"
-    activity: str  # A key of `pymon.frames.ACTIVITIES`
+    activity: str  # A key of `pymon.classifiers.frames.ACTIVITIES`
     gpu_hours: float
     share_pct: float  # Of the run's idle GPU time, or of the time that a finding is about
     samples: int
@@ -149,12 +149,12 @@ class GpuSummary:
         default_factory=lambda: dict.fromkeys(EXTRA_GPU_FIGURES), hash=False
     )
     gpu_hours: GpuHours | None = None
-    trace: Trace | None = field(default=None, compare=False, repr=False)  # Of utilisation
-    power_trace: Trace | None = field(default=None, compare=False, repr=False)
+    trace: Outline | None = field(default=None, compare=False, repr=False)  # Of utilisation
+    power_trace: Outline | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Usage:
+class ResourceUse:
     """The job's own CPU, RAM and I/O."""
 
     cpu_time_s: float | None = None
@@ -183,11 +183,11 @@ def _extra_figures(table: str, record: type) -> dict[str, schema.Column]:
 
 
 EXTRA_GPU_FIGURES: dict[str, schema.Column] = _extra_figures("gpu", GpuSummary)
-EXTRA_HOST_FIGURES = _extra_figures("host", Usage)
+EXTRA_HOST_FIGURES = _extra_figures("host", ResourceUse)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeUsage(Usage):
+class NodeUsage(ResourceUse):
     job_id: str | None = None
     node: str | None = None
     samples: int = 0
@@ -195,7 +195,7 @@ class NodeUsage(Usage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HostUsage(Usage):
+class HostUsage(ResourceUse):
     """Summed over nodes. For an array, all but the CPU times describe one task."""
 
     nodes: tuple[NodeUsage, ...] = ()

@@ -16,13 +16,13 @@ from pymon.analysis.sensors import (
     find_memory,
     find_slowdowns,
 )
-from pymon.analysis.series import AXIS_COLUMNS, Series, Trace, summarised_columns
+from pymon.analysis.series import AXIS_COLUMNS, Outline, Series, summarised_columns
 from pymon.analysis.spans import IDLE_DIPS, Label, Spans
 from pymon.analysis.spinning import SignsOfProgress, Spinning, SpinSigns, find_spinning
 from pymon.analysis.stacks import NodeSamples
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import Flags, Floats, either, highest, mean, quantile, total
-from pymon.waiting import NOISE_PCT
+from pymon.classifiers.waiting import NOISE_PCT
 
 GPU_COLUMNS = (
     *AXIS_COLUMNS,
@@ -262,8 +262,8 @@ def _with_figures(gpu: GpuSummary, series: Series, activity: Floats | None) -> G
             else series.aggregate(column)
             for key, column in EXTRA_GPU_FIGURES.items()
         },
-        trace=Trace.of(series, activity),
-        power_trace=Trace.of(series, power),
+        trace=Outline.of(series, activity),
+        power_trace=Outline.of(series, power),
     )
 
 

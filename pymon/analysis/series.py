@@ -240,7 +240,7 @@ def _cover(step: Floats, duration: Floats | None, interval: float) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class Outline:
     """A column reduced to a few hundred points, from which the mean over any time can be taken.
 
     It holds running totals at `times`: the value's integral, and the time in which it was known.
@@ -251,7 +251,7 @@ class Trace:
     known_s: Floats
 
     @classmethod
-    def of(cls, series: Series, values: Floats | None) -> "Trace | None":
+    def of(cls, series: Series, values: Floats | None) -> "Outline | None":
         if values is None:
             return None
         known = np.where(np.isnan(values), 0.0, series.cover)
@@ -269,12 +269,12 @@ class Trace:
         totals = running_total(np.where(known > 0, values, 0.0) * known)
         return cls(times[order], totals[rows], running_total(known)[rows])
 
-    def coarse(self) -> "Trace":
+    def coarse(self) -> "Outline":
         """Keep a quarter of the points, and those on each side of a gap."""
         at_gap = (np.diff(self.known_s) == 0) & (np.diff(self.times) > 0)
         kept = np.append(at_gap, True) | np.append(True, at_gap)
         kept[::4] = True
-        return Trace(self.times[kept], self.value[kept], self.known_s[kept])
+        return Outline(self.times[kept], self.value[kept], self.known_s[kept])
 
     def totals(self, edges: Floats) -> tuple[Floats, Floats]:
         """Give the value's integral and the known time, between each edge and the next."""

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pymon import words
 from pymon.analysis.model import Event, GpuSummary
+from pymon.text import words
 
 # When each GPU's last row was taken, by node and index. A GPU's MIG slices share its index.
 LastRows = Mapping[tuple[str | None, int | None], float]

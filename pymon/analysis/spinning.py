@@ -1,7 +1,7 @@
 """Finds the time in which a GPU read 100% but only waited, as a rank does in a collective.
 
-`pymon.waiting` has the rule. Some of that time shows in the GPU's own rows. The rest is only
-suspected, until another GPU's rows show whom it waited for.
+`pymon.classifiers.waiting` has the rule. Some of that time shows in the GPU's own rows. The rest
+is only suspected, until another GPU's rows show whom it waited for.
 """
 
 import math
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon import waiting
 from pymon.analysis.series import Series
 from pymon.analysis.training import Steps
 from pymon.arrays import Flags, Floats, highest, quantile
+from pymon.classifiers import waiting
 
 _FEWEST_ROWS = 3  # One or two samples may have missed the work.
 _HIGHEST_LEVEL = 10_000  # No GPU draws as many watts. It bounds the size of a tally.
@@ -119,9 +119,9 @@ def _levels(series: Series, idle: Flags) -> waiting.Levels:
     )
 
 
-def _tally(values: Floats | None) -> waiting.Tally:
+def _tally(values: Floats | None) -> waiting.Histogram:
     if values is None:
-        return waiting.Tally()
+        return waiting.Histogram()
     # Each reading is counted one place up, so that the place 0 is left for the unknown ones.
     places = np.fmax(np.minimum(np.rint(values), _HIGHEST_LEVEL), -1).astype(np.int16) + 1
     lasting = places
@@ -130,7 +130,7 @@ def _tally(values: Floats | None) -> waiting.Tally:
     counts, top = np.bincount(places)[1:], int(lasting.max(initial=0))
     seen = np.flatnonzero(counts)
     by_value = dict(zip(seen.tolist(), counts[seen].tolist(), strict=True))
-    return waiting.Tally(by_value, top - 1 if top else None)
+    return waiting.Histogram(by_value, top - 1 if top else None)
 
 
 def _never_worked(levels: waiting.Levels, has_idled: bool, least_pinned_w: float | None) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from pymon import frames
 from pymon.arrays import Floats, numbers
-from pymon.frames import Frame, Reading
+from pymon.classifiers import frames
+from pymon.classifiers.frames import Frame, StackMeaning
 from pymon.run import Run
 
 _DEEPEST = 1000  # A damaged table could make a frame its own caller.
@@ -20,7 +20,7 @@ _LIFE_MARGIN_S = 1.0
 _NUMBER = re.compile(r"[\s=:#_-]*(?<![A-Za-z0-9])[0-9][0-9.,/]*(?![A-Za-z0-9])")
 
 
-class StackReader:
+class StackDecoder:
     """Rebuilds stacks from one node's `frames`."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Spot(NamedTuple):
     thread: str | None
     state: str | None  # The commonest at this stack, since one reading may be a moment late
     stack: tuple[Frame, ...]
-    reading: Reading
+    reading: StackMeaning
 
 
 class Sample(NamedTuple):
@@ -122,7 +122,7 @@ class NodeSamples:
         return GpuSamples(stacks, workers, _concerning(self._threads, index, borrow))
 
     def _read_stacks(self, rows: pa.Table, frame_rows: pa.Table | None) -> None:
-        reader = StackReader()
+        reader = StackDecoder()
         if frame_rows is not None:
             reader.add_frames(frame_rows)
         states: dict[int, Counter[str | None]] = defaultdict(Counter)

@@ -19,7 +19,7 @@ from pymon.analysis.training import TrainingLog, training_of
 from pymon.arrays import known_max, known_sum
 from pymon.job import Job
 from pymon.run import Run
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 
 def summarize_all(

@@ -38,7 +38,7 @@ from pymon.analysis.training import Steps
 from pymon.arrays import known_max, numbers
 from pymon.job import Gpu, Node
 from pymon.run import Run
-from pymon.words import count, duration, listing, natural_order
+from pymon.text.words import count, duration, listing, natural_order
 
 
 class Survey:

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import click
 
-from pymon import logs
 from pymon.cli.options import (
     complete_job,
     jobs_option,
@@ -21,7 +20,7 @@ from pymon.cli.options import (
 from pymon.cli.output import STDOUT, kind_of, writing
 from pymon.errors import UsageError
 from pymon.job_spec import JobSpec
-from pymon.logs.options import LogOptions
+from pymon.logs.options import STDIN, LogOptions
 
 _FORMATS = ("html", "csv", "png", "svg", "pdf")
 
@@ -91,7 +90,7 @@ def compare_command(
       pymon compare 4711 4712 4713 --throughput samples_per_s -o scaling.pdf
     """
     jobs += flagged
-    if not jobs or jobs.count(logs.STDIN) > 1 or "" in jobs:
+    if not jobs or jobs.count(STDIN) > 1 or "" in jobs:
         raise UsageError("Give an array, or two or more jobs or logs: pymon compare 4711 4712")
     to = to or (output and kind_of(output, _FORMATS))
     if to and not output:

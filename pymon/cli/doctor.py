@@ -6,8 +6,8 @@ import sys
 import click
 
 from pymon.doctor import examine
-from pymon.doctor.check import Check
-from pymon.views.page import Field, Style
+from pymon.doctor.check import Diagnostic
+from pymon.views.page import LabelledText, Style
 from pymon.views.terminal import Terminal
 
 _STYLES: dict[str, Style] = {"ok": "good", "warning": "doubt", "fault": "bad", "skipped": ""}
@@ -41,8 +41,8 @@ def doctor_command(context: click.Context, user: str | None, as_json: bool) -> N
     context.exit(1 if faults else 0)
 
 
-def _show(check: Check) -> None:
-    fields = [Field(check.status, check.detail, label_style=_STYLES[check.status])]
+def _show(check: Diagnostic) -> None:
+    fields = [LabelledText(check.status, check.detail, label_style=_STYLES[check.status])]
     if check.fix:
-        fields.append(Field("", f"Fix: {check.fix}"))
+        fields.append(LabelledText("", f"Fix: {check.fix}"))
     click.echo(Terminal.of(sys.stdout).render(fields))

@@ -17,7 +17,7 @@ from pymon.exporters import FILE_FORMATS, OPTIONS, TRACKERS, exporter
 from pymon.job_spec import JobSpec, site_rules
 from pymon.recording import layout
 from pymon.schema import TABLES
-from pymon.words import printable
+from pymon.text.words import printable
 
 if TYPE_CHECKING:
     from pymon.run import Run

@@ -10,9 +10,10 @@ from typing import NoReturn
 
 import click
 
-from pymon import __version__, limits
+from pymon import __version__
 from pymon.errors import PymonError
-from pymon.words import printable
+from pymon.system import limits
+from pymon.text.words import printable
 
 # Each command's module, which defines `<name>_command` and is imported only to run it
 _SECTIONS = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pymon import logs, store, words
+from pymon import store
 from pymon.cli.options import (
     DECIMAL_MARKS,
     complete_job,
@@ -20,11 +20,12 @@ from pymon.cli.options import (
 )
 from pymon.cli.output import progress_bar
 from pymon.errors import PymonError, UsageError
-from pymon.logs.options import LogOptions
-from pymon.words import printable
+from pymon.logs.options import STDIN, LogOptions
+from pymon.text import words
+from pymon.text.words import printable
 
 if TYPE_CHECKING:
-    from pymon.importing.adding import Outcome, Result
+    from pymon.importing.adding import ImportResult, Outcome
     from pymon.run import Run
 
 
@@ -152,7 +153,7 @@ def import_command(
     return None
 
 
-def _report(result: "Result", name_tasks: bool) -> Iterator[str]:
+def _report(result: "ImportResult", name_tasks: bool) -> Iterator[str]:
     for outcome in result.outcomes:
         if outcome.job_id is None:
             yield f"{outcome.path}: left out."
@@ -184,7 +185,7 @@ def _convert_logs(paths: tuple[str, ...], output: str, log: LogOptions) -> None:
         with progress_bar("Reading", in_bytes=True) as progress:
             return read_log(path, log, progress)
 
-    if paths.count(logs.STDIN) > 1 or len({Path(path).resolve() for path in paths}) < len(paths):
+    if paths.count(STDIN) > 1 or len({Path(path).resolve() for path in paths}) < len(paths):
         raise UsageError("A log is given twice, so its samples would count twice. Give it once.")
     directory = Path(output).expanduser()
     check_target(directory)

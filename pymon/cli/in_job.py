@@ -231,9 +231,9 @@ def tee_command(patterns: tuple[str, ...], decimal_mark: str | None = None) -> N
         pymon tee --pattern 'step (?P<step>\\d+).*loss (?P<loss>\\S+)'
     """
     try:
-        from pymon.training.tee import Recorder
+        from pymon.training.tee import LineRecorder
 
-        record = Recorder(patterns, DECIMAL_MARKS.get(decimal_mark or ""), say).feed
+        record = LineRecorder(patterns, DECIMAL_MARKS.get(decimal_mark or ""), say).feed
     except UsageError as error:
         _refuse(str(error))
         sys.exit(error.exit_code)

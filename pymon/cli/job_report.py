@@ -14,8 +14,6 @@ import time
 from contextlib import ExitStack
 from typing import NoReturn
 
-from pymon import limits
-from pymon.cgroups import JobCgroup, find_job_cgroup
 from pymon.config import Config, load_config
 from pymon.errors import PymonError
 from pymon.recording import files, spool
@@ -24,6 +22,8 @@ from pymon.recording.launch import Launch
 from pymon.slurm import commands, environment
 from pymon.store import ending
 from pymon.store.description import Recording
+from pymon.system import limits
+from pymon.system.cgroups import JobCgroup, find_job_cgroup
 
 _WATCH_EVERY_S = 0.02
 # Inside a job, the report needs this much of its RAM to be free at first, and this much throughout.

@@ -19,10 +19,10 @@ from pymon.config import expand, load_config
 from pymon.errors import PymonError, UsageError
 from pymon.interval import parse_interval
 from pymon.job_spec import JobSpec
-from pymon.limits import affordable_workers
-from pymon.logs.options import DATE_ORDERS, MAX_GPUS, LogOptions
-from pymon.number_text import COMMA, POINT
-from pymon.words import printable
+from pymon.logs.options import DATE_ORDERS, MAX_GPUS, STDIN, LogOptions
+from pymon.system.limits import affordable_workers
+from pymon.text.number_text import COMMA, POINT
+from pymon.text.words import printable
 
 if TYPE_CHECKING:
     from pymon.analysis.model import Summary
@@ -197,7 +197,7 @@ def job_or_log(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         has_options = log != LogOptions()
         if job is None and (has_options or logs.stdin_holds_a_log()):
-            job = logs.STDIN
+            job = STDIN
         if has_options and not logs.is_log(job):
             store.find(job, cluster=cluster, root=root)  # A mistyped file name gets its own error.
             raise UsageError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from pymon.errors import PymonError, UsageError
-from pymon.words import printable
+from pymon.text.words import printable
 
 if TYPE_CHECKING:
     from pymon.run import Progress

@@ -9,7 +9,7 @@ from pymon.cli.options import age, location_options, roots_to_read
 from pymon.config import expand, load_config
 from pymon.errors import PymonError, UsageError
 from pymon.store.pruning import prune_everyone, prune_own
-from pymon.words import printable
+from pymon.text.words import printable
 
 _LEFT = {
     "not_ended": "Left {:,} not known to have ended.",

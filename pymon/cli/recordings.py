@@ -9,16 +9,17 @@ from typing import Any
 
 import click
 
-from pymon import limits, store
+from pymon import store
 from pymon.cli.options import job_argument, location_options
 from pymon.cli.output import progress_bar
 from pymon.config import expand, load_config
 from pymon.errors import PymonError
 from pymon.job_spec import site_rules
 from pymon.store.description import Recording
+from pymon.system import limits
+from pymon.text.words import iso_time, printable
 from pymon.views import job_table
 from pymon.views.terminal import Terminal
-from pymon.words import iso_time, printable
 
 _FORMAT_VERSION = 1
 _PIPED_WIDTH = 80

@@ -9,7 +9,7 @@ import click
 from pymon import traces
 from pymon.cli.output import progress_bar
 from pymon.errors import TraceError
-from pymon.words import printable
+from pymon.text.words import printable
 
 
 @click.command("trace")

@@ -11,7 +11,7 @@ from pymon.cli.options import age, location_options, output_option, roots_to_rea
 from pymon.cli.output import STDOUT, kind_of, progress_bar, writing
 from pymon.errors import UsageError
 from pymon.job_spec import site_rules
-from pymon.limits import affordable_workers
+from pymon.system.limits import affordable_workers
 
 _GROUPINGS = ("user", "account", "partition", "gpu-model", "finding", "job", "month")
 _FORMATS = ("csv", "parquet", "html", "json", "png", "svg", "pdf")

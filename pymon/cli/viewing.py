@@ -60,7 +60,7 @@ def watch_command(spec: JobSpec, as_json: bool, from_now: bool) -> None:
 
     It waits for a pending job. Piped, it prints a line for each sample.
     """
-    from pymon.live.following import Follower
+    from pymon.live.following import JobFollower
     from pymon.views import watch
     from pymon.views.document import to_document
     from pymon.views.summary import to_text
@@ -68,7 +68,7 @@ def watch_command(spec: JobSpec, as_json: bool, from_now: bool) -> None:
 
     piped = as_json or not sys.stdout.isatty()
     if not spec.is_log:
-        follower = Follower(spec.job, spec.cluster, spec.root, keeps_rows=not piped)
+        follower = JobFollower(spec.job, spec.cluster, spec.root, keeps_rows=not piped)
         if piped:
             watch.print_samples(follower, as_json, from_now)
         elif not watch.show_screen(follower, site_rules()):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from pymon import procfs
+from pymon.system import procfs
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pymon.config import USER_FILE, Config, expand, load_config
-from pymon.courier.journal_copy import JournalCopy, Progress
+from pymon.courier.journal_copy import CopyPosition, JournalCopy
 from pymon.recording import access, destination, files, layout, mounts, spool
 from pymon.recording.launch import Launch, python_command_line
 from pymon.slurm import environment
@@ -44,7 +44,7 @@ class Delivery:
         self.config: Config | None = None  # With the user's own settings, once they could be read
         self.directory: Path | None = None  # The recording's, once it has been made
         saved = files.read_json_or_empty(directory / _PROGRESS_FILE).get("journals", {})
-        self._progress = {name: Progress(*values) for name, values in saved.items()}
+        self._progress = {name: CopyPosition(*values) for name, values in saved.items()}
         self._copied: dict[Path, bytes] = {}
         self._watch_mark, self._watched_until = 0, 0.0
 
@@ -165,7 +165,9 @@ class Delivery:
                 self._copied[path] = content
 
     def _copy_journal(self, stream: layout.Stream, directory: Path, has_ended: bool) -> None:
-        before = self._progress.get(stream.name) or Progress(self._free_number(stream, directory))
+        before = self._progress.get(stream.name) or CopyPosition(
+            self._free_number(stream, directory)
+        )
         copy = JournalCopy(stream, directory, before)
         try:
             copy.catch_up(has_ended)

@@ -15,14 +15,14 @@ _FREED_FROM_BYTES = 256 << 10  # A smaller journal stays whole.
 _KEEP_SIZE_AND_PUNCH_HOLE = 0x03
 
 
-class Progress(NamedTuple):
+class CopyPosition(NamedTuple):
     start_ms: int  # In the copy's name
     read: int = 0  # Bytes of the spooled journal
     written: int = 0  # Bytes of the copy
 
 
 class JournalCopy:
-    def __init__(self, source: Stream, directory: Path, progress: Progress) -> None:
+    def __init__(self, source: Stream, directory: Path, progress: CopyPosition) -> None:
         self._source, self._directory, self.progress = source, directory, progress
 
     def catch_up(self, has_ended: bool) -> None:
@@ -59,13 +59,13 @@ class JournalCopy:
     def _begin_again(self, journal: BinaryIO) -> None:
         """Replace a copy that someone has removed, or sealed too early."""
         if self.progress.read < _FREED_FROM_BYTES:
-            self.progress = Progress(self.progress.start_ms)
+            self.progress = CopyPosition(self.progress.start_ms)
             return
         # Under its old name, the rest would hide the Parquet that was made of the start.
         head = os.pread(journal.fileno(), _HEAD_BYTES, 0)
         before, self.progress = (
             self.progress,
-            Progress(self.progress.start_ms + 1, self.progress.read),
+            CopyPosition(self.progress.start_ms + 1, self.progress.read),
         )
         try:
             self._write(b"".join(re.findall(rb"(?m)^#.*\n", head)), consumed=0)
@@ -84,4 +84,4 @@ class JournalCopy:
             copy.seek(written)
             copy.write(data)
             files.sync(copy)
-        self.progress = Progress(start_ms, read + consumed, written + len(data))
+        self.progress = CopyPosition(start_ms, read + consumed, written + len(data))

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pymon import procfs
 from pymon.config import Config, expand, user_name
 from pymon.courier.delivery import ADDRESS_FILE, TURN_TIMEOUT_S, Delivery
 from pymon.errors import PymonError
 from pymon.recording import files, layout, spool
 from pymon.recording.launch import Launch
+from pymon.system import procfs
 
 _SHORTEST_PAUSE_S = 1.0
 _STARTING_S = 60.0  # A spool is made a moment before its own courier locks it.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pymon.config import load_config
-from pymon.doctor.check import Check
+from pymon.doctor.check import Diagnostic
 from pymon.doctor.gpus import check_gpus
 from pymon.doctor.slurm import Plugin, check_flag, check_plugin, check_slurm, read_site
 from pymon.doctor.staff import check_staff
@@ -12,7 +12,7 @@ from pymon.slurm.conf import local_cluster
 from pymon.store.accounts import Account
 
 
-def examine(user_name: str | None) -> Iterator[Check]:
+def examine(user_name: str | None) -> Iterator[Diagnostic]:
     user = choose_user(user_name)
     has_faults = False
     for check in _examine_site(user):
@@ -21,7 +21,7 @@ def examine(user_name: str | None) -> Iterator[Check]:
     yield from check_gpus(user, has_faults)
 
 
-def _examine_site(user: User) -> Iterator[Check]:
+def _examine_site(user: User) -> Iterator[Diagnostic]:
     site = read_site()
     yield from check_slurm(site)
     plugin = Plugin.find(site) if site.release else None

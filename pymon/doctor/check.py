@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 
-class Check(NamedTuple):
+class Diagnostic(NamedTuple):
     name: str
     status: Literal["ok", "warning", "fault", "skipped"]
     detail: str

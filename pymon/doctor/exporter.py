@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from pymon import dcgm
 from pymon.config import load_config
-from pymon.doctor.check import Check
+from pymon.doctor.check import Diagnostic
 from pymon.job import Gpu
+from pymon.system import dcgm
 
-_check = partial(Check, "dcgm")
+_check = partial(Diagnostic, "dcgm")
 # NVML gives NVLink traffic itself, and many GPUs have no NVLink.
 _WANTED = {
     field: column
@@ -28,7 +28,7 @@ def advise_on_exporter() -> str:
     )
 
 
-def check_exporter(without_gpm: Iterable[Gpu]) -> Iterator[Check]:
+def check_exporter(without_gpm: Iterable[Gpu]) -> Iterator[Diagnostic]:
     # Each board's UUID, and whether MIG slices it
     gpus = {
         (uuid, gpu.mig_parent_uuid is not None)

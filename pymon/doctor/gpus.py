@@ -10,7 +10,7 @@ from typing import Any
 
 from pymon import store
 from pymon.config import USER_FILE, load_config
-from pymon.doctor.check import Check, run_as
+from pymon.doctor.check import Diagnostic, run_as
 from pymon.doctor.exporter import advise_on_exporter, check_exporter
 from pymon.doctor.trials import User, name_of, unprivileged
 from pymon.errors import PymonError
@@ -29,7 +29,7 @@ _AWAIT_ROWS = (
 )
 
 
-def check_gpus(user: User, after_faults: bool) -> Iterator[Check]:
+def check_gpus(user: User, after_faults: bool) -> Iterator[Diagnostic]:
     """`after_faults` says whether the report has listed a fault so far."""
     user = unprivileged(user)
     with tempfile.TemporaryDirectory(prefix="pymon-doctor-") as scratch:
@@ -60,30 +60,32 @@ def check_gpus(user: User, after_faults: bool) -> Iterator[Check]:
         except (PymonError, ValueError):
             fix = f"Run `pymon run -- true` as {name_of(user)}, to see why."
             fix = f"Fix the faults above first. {fix}" if after_faults else fix
-            checks = [Check("gpus", "fault", f"A trial recorded nothing: {reply.last_error}", fix)]
+            checks = [
+                Diagnostic("gpus", "fault", f"A trial recorded nothing: {reply.last_error}", fix)
+            ]
     for check in checks:
         is_own = check.name == "gpus"
         yield check._replace(detail=f"As {name_of(user)}: {check.detail}") if is_own else check
 
 
-def _describe(run: Run) -> Iterator[Check]:
+def _describe(run: Run) -> Iterator[Diagnostic]:
     gpus = {gpu.uuid: gpu for node in run.nodes for gpu in node.gpus}
     events = zip(run.events["kind"].to_pylist(), run.events["message"].to_pylist(), strict=True)
     notes = dict(events)
     troubles = {kind: note for kind, note in notes.items() if kind.startswith(("gpu_", "driver_"))}
     if not gpus:
         why = troubles.get("driver_unavailable", "No GPU is visible here")
-        yield Check("gpus", "skipped", f"{why.rstrip('.')}.", _ON_A_GPU_NODE)
+        yield Diagnostic("gpus", "skipped", f"{why.rstrip('.')}.", _ON_A_GPU_NODE)
         return
     for message in troubles.values():
-        yield Check("gpus", "fault", message, "Look at the node with nvidia-smi and dmesg.")
+        yield Diagnostic("gpus", "fault", message, "Look at the node with nvidia-smi and dmesg.")
 
     if "mig_without_slices" in notes:
         detail = "MIG is on but no slice is visible, so CUDA cannot use the GPU."
         fix = "Create slices (nvidia-smi mig -cgi PROFILE -C), or turn MIG off (nvidia-smi -mig 0)."
-        yield Check("gpus", "warning", detail, fix)
+        yield Diagnostic("gpus", "warning", detail, fix)
     if "energy_unreliable" in notes:
-        yield Check("gpus", "ok", f"{notes['energy_unreliable']}.")
+        yield Diagnostic("gpus", "ok", f"{notes['energy_unreliable']}.")
 
     lacking = _lacking(run)
     alike = Counter((gpu.name, lacking[uuid]) for uuid, gpu in gpus.items())
@@ -113,9 +115,9 @@ def _is_given(name: str, rows: list[dict[str, Any]]) -> bool:
     return any(row[name] is not None for row in rows[len(rows) // 2 :])
 
 
-def _describe_model(which: str, lacking: tuple[str, ...]) -> Check:
+def _describe_model(which: str, lacking: tuple[str, ...]) -> Diagnostic:
     if not lacking:
-        return Check("gpus", "ok", f"{which}: every metric.")
+        return Diagnostic("gpus", "ok", f"{which}: every metric.")
     present = ", ".join(name for name in _METRICS if name not in lacking) or "nothing"
     detail = f"{which} gives {present}. It does not give {', '.join(lacking)}."
     fix = None
@@ -125,4 +127,4 @@ def _describe_model(which: str, lacking: tuple[str, ...]) -> Check:
             fix = "For SM activity on Hopper and newer, take gpm = false out of config.toml."
         fix += f" {advise_on_exporter()}"
     blind = {"util_pct", "sm_active_pct"} <= set(lacking)
-    return Check("gpus", "warning" if blind else "ok", detail, fix)
+    return Diagnostic("gpus", "warning" if blind else "ok", detail, fix)

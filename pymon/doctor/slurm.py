@@ -12,7 +12,7 @@ from typing import Any
 
 import cffi
 
-from pymon.doctor.check import Check
+from pymon.doctor.check import Diagnostic
 from pymon.slurm import commands, conf
 
 
@@ -55,31 +55,31 @@ def plugstack_file(site: Site) -> Path:
     return next((path for path in candidates if os.path.exists(path)), candidates[0])
 
 
-def check_slurm(site: Site) -> Iterator[Check]:
+def check_slurm(site: Site) -> Iterator[Diagnostic]:
     if not site.release:
-        yield Check(
+        yield Diagnostic(
             "slurm",
             "skipped",
             f"Slurm's scontrol does not run here ({site.trouble}), so only `pymon run` works.",
             "If this is a Slurm node, put its commands on PATH or set slurm_bin in config.toml.",
         )
     elif not site.settings:
-        yield Check(
+        yield Diagnostic(
             "slurm",
             "fault",
             f"The controller did not give its settings: {site.trouble}",
             "Run this again once `scontrol show config` works.",
         )
     else:
-        yield Check("slurm", "ok", f"Slurm {site.release_name} answers.")
+        yield Diagnostic("slurm", "ok", f"Slurm {site.release_name} answers.")
         yield _check_contain(site)
         yield _check_devices(site)
 
 
-def _check_contain(site: Site) -> Check:
+def _check_contain(site: Site) -> Diagnostic:
     flags = site.settings.get("prologflags", "").lower().split(",")
     if "runinjob" in flags:
-        return Check(
+        return Diagnostic(
             "contain",
             "warning",
             "With PrologFlags=RunInJob, Slurm skips the plugin's prolog, so a node is not recorded "
@@ -87,8 +87,8 @@ def _check_contain(site: Site) -> Check:
             "Remove RunInJob from PrologFlags, unless the site's own prolog needs it.",
         )
     if "contain" in flags:
-        return Check("contain", "ok", "PrologFlags=Contain: whole jobs are recorded.")
-    return Check(
+        return Diagnostic("contain", "ok", "PrologFlags=Contain: whole jobs are recorded.")
+    return Diagnostic(
         "contain",
         "warning",
         "PrologFlags lacks Contain, so a node is recorded only while a step runs on it, and "
@@ -97,11 +97,11 @@ def _check_contain(site: Site) -> Check:
     )
 
 
-def _check_devices(site: Site) -> Check:
+def _check_devices(site: Site) -> Diagnostic:
     constrained = site.settings.get("constraindevices", "").lower() == "yes"
     if constrained and "cgroup" in site.settings.get("taskplugin", ""):
-        return Check("devices", "ok", "ConstrainDevices=yes: a job sees only its own GPUs.")
-    return Check(
+        return Diagnostic("devices", "ok", "ConstrainDevices=yes: a job sees only its own GPUs.")
+    return Diagnostic(
         "devices",
         "warning",
         "Jobs can see each other's GPUs. pymon goes by Slurm's GPU numbers, which is right only "
@@ -110,10 +110,10 @@ def _check_devices(site: Site) -> Check:
     )
 
 
-def check_flag() -> Check:
+def check_flag() -> Diagnostic:
     if commands.has_plugin():
-        return Check("flag", "ok", "sbatch has --gpu-monitor.")
-    return Check(
+        return Diagnostic("flag", "ok", "sbatch has --gpu-monitor.")
+    return Diagnostic(
         "flag",
         "fault",
         "sbatch does not have --gpu-monitor.",
@@ -186,13 +186,15 @@ def _lines(file: Path, seen: set[str]) -> Iterator[tuple[Path, list[str]]]:
             yield file, words
 
 
-def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Check]:
+def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Diagnostic]:
     if plugin is None and site.is_configless and not plugstack_file(site).exists():
         detail = "This site is configless, and this node keeps no copy of plugstack.conf."
-        yield Check("plugstack", "skipped", detail, "Check on a compute node: srun pymon doctor")
+        yield Diagnostic(
+            "plugstack", "skipped", detail, "Check on a compute node: srun pymon doctor"
+        )
         return
     if plugin is None:
-        yield Check(
+        yield Diagnostic(
             "plugstack",
             "fault",
             f"{plugstack_file(site)} does not name gpu_monitor.so, or cannot be read.",
@@ -201,7 +203,7 @@ def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Check]:
         )
         return
     if site.is_configless and plugin.file.parent != plugstack_file(site).parent:
-        yield Check(
+        yield Diagnostic(
             "plugstack",
             "warning",
             f"This site is configless, and plugstack.conf includes {plugin.file}. From Slurm 23.11 "
@@ -210,7 +212,7 @@ def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Check]:
             "Then run: scontrol reconfigure",
         )
     if plugin.keyword != "optional":
-        yield Check(
+        yield Diagnostic(
             "plugstack",
             "warning" if plugin.keyword == "required" else "fault",
             f"The line in {plugin.file} starts with {plugin.keyword}, so every job fails "
@@ -222,35 +224,35 @@ def check_plugin(plugin: Plugin | None, site: Site) -> Iterator[Check]:
         yield from _check_settings(plugin)
     except (OSError, AttributeError) as error:
         cause = error if os.path.exists(plugin.path) else "there is no such file"
-        yield Check("plugin", "fault", f"{plugin.path} does not load: {cause}.", _REBUILD)
+        yield Diagnostic("plugin", "fault", f"{plugin.path} does not load: {cause}.", _REBUILD)
         return
     yield from _check_owner(plugin.path)
     yield _check_adoption()
 
 
-def _check_release(plugin: Plugin, site: Site) -> Check:
+def _check_release(plugin: Plugin, site: Site) -> Diagnostic:
     number = plugin.library.plugin_version
     built_for = (number >> 16 & 0xFF, number >> 8 & 0xFF)
     detail = f"{plugin.path} was built for Slurm {release_name(built_for)}"
     if built_for == site.release:
-        return Check("plugin", "ok", f"{detail}.")
-    return Check("plugin", "fault", f"{detail}, and this is {site.release_name}.", _REBUILD)
+        return Diagnostic("plugin", "ok", f"{detail}.")
+    return Diagnostic("plugin", "fault", f"{detail}, and this is {site.release_name}.", _REBUILD)
 
 
-def _check_settings(plugin: Plugin) -> Iterator[Check]:
+def _check_settings(plugin: Plugin) -> Iterator[Diagnostic]:
     for argument in plugin.arguments:
         if problem := plugin.library.gpu_monitor_check_setting(os.fsencode(argument)):
             fix = f"Correct it in {plugin.file}: {_ffi.string(problem).decode()}."
-            yield Check("plugstack", "fault", f"The plugin ignores {argument}.", fix)
+            yield Diagnostic("plugstack", "fault", f"The plugin ignores {argument}.", fix)
 
 
-def _check_owner(path: str) -> Iterator[Check]:
+def _check_owner(path: str) -> Iterator[Diagnostic]:
     real = Path(os.path.realpath(path))
     for part in (real, *real.parents):
         status = part.stat()
         open_to_all = status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX
         if status.st_uid != 0 or open_to_all:
-            yield Check(
+            yield Diagnostic(
                 "plugin",
                 "warning",
                 f"The plugin runs as root, but {part} can be changed by someone else.",
@@ -259,7 +261,7 @@ def _check_owner(path: str) -> Iterator[Check]:
             return
 
 
-def _check_adoption() -> Check:
+def _check_adoption() -> Diagnostic:
     scontrol = commands.find("scontrol") or ""
     prefix = glob.escape(str(Path(os.path.realpath(scontrol)).parent.parent))
     beside = sorted(glob.glob(f"{prefix}/lib*/libslurm.so*"))
@@ -267,12 +269,12 @@ def _check_adoption() -> Check:
     try:
         library = _ffi.dlopen(name or "libslurm.so", _ffi.RTLD_LAZY)
     except OSError:
-        return Check("libslurm", "skipped", "libslurm is not installed here.")
+        return Diagnostic("libslurm", "skipped", "libslurm is not installed here.")
     if missing := [call for call in _ADOPTION_CALLS if not hasattr(library, call)]:
-        return Check(
+        return Diagnostic(
             "libslurm",
             "warning",
             f"{name} lacks {missing[0]}, so jobs are recorded only while a step runs.",
             "Use a release of pymon that supports this Slurm.",
         )
-    return Check("libslurm", "ok", f"{name} lets the extern step adopt the sampler.")
+    return Diagnostic("libslurm", "ok", f"{name} lets the extern step adopt the sampler.")

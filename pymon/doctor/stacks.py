@@ -10,16 +10,16 @@ import subprocess
 import sys
 from functools import partial
 
-from pymon import py_spy
 from pymon.config import USER_FILE, load_config, site_file
-from pymon.doctor.check import Check
+from pymon.doctor.check import Diagnostic
+from pymon.system import py_spy
 
-_check = partial(Check, "stacks")
+_check = partial(Diagnostic, "stacks")
 _WAIT = "import sys; print(flush=True); sys.stdin.read()"
 _ASK = "Submit with --gpu-monitor-stacks=allow, or use `pymon run --stacks allow`."
 
 
-def examine(allow_directory: str, site_default: str) -> Check:
+def examine(allow_directory: str, site_default: str) -> Diagnostic:
     config = load_config()
     if not config.stacks:
         file = USER_FILE if load_config(with_users_file=False).stacks else site_file()

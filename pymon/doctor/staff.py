@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pymon.config import Config, load_config, site_file
-from pymon.doctor.check import TIMEOUT_S, Check
+from pymon.doctor.check import TIMEOUT_S, Diagnostic
 from pymon.errors import PymonError
 from pymon.recording import access, acl, destination, files, layout
 from pymon.recording.launch import Launch
@@ -37,20 +37,22 @@ class _Probe(NamedTuple):
         return layout.end_marker(Path(self.directory), "probe", 0)
 
 
-def check_staff(user: Account | None, config: Config, cluster: str | None) -> Iterator[Check]:
+def check_staff(user: Account | None, config: Config, cluster: str | None) -> Iterator[Diagnostic]:
     """Check that the site's group can read the user's new recordings, and that peers cannot."""
     if not config.group:
         return
     if (group := access.reading_group(config)) is None:
         detail = f"There is no group {config.group}, so recordings stay private."
-        yield Check("group", "fault", detail, f"Correct group in {site_file()}.")
+        yield Diagnostic("group", "fault", detail, f"Correct group in {site_file()}.")
         return
     if reason := _why_too_wide(group, user):
         detail = f"The group {config.group} {reason}. Every member can read all recordings."
-        yield Check("group", "warning", detail, f"Set group in {site_file()} to one of staff only.")
+        yield Diagnostic(
+            "group", "warning", detail, f"Set group in {site_file()} to one of staff only."
+        )
     if user is None:
         detail = "Staff access was not tried, because that needs a user's recording."
-        yield Check("group", "skipped", detail, "Name one: pymon doctor --user NAME")
+        yield Diagnostic("group", "skipped", detail, "Name one: pymon doctor --user NAME")
         return
     launch = Launch(layout.run_id(None, f"doctor-{os.urandom(4).hex()}"))
     launch = launch._replace(cluster=cluster or layout.NO_CLUSTER)
@@ -63,7 +65,7 @@ def check_staff(user: Account | None, config: Config, cluster: str | None) -> It
             _call_as(user, partial(_remove, probe))
     except (PymonError, OSError) as error:
         detail = f"Staff access was not tried, because the probe recording failed: {error}."
-        checks = [Check("group", "warning", detail, "Fix the user's storage, and try again.")]
+        checks = [Diagnostic("group", "warning", detail, "Fix the user's storage, and try again.")]
     yield from checks
 
 
@@ -126,7 +128,7 @@ def _remove(probe: _Probe) -> None:
                 os.chown(path, -1, group)
 
 
-def _judge(probe: _Probe, user: Account, name: str, group: int) -> Iterator[Check]:
+def _judge(probe: _Probe, user: Account, name: str, group: int) -> Iterator[Diagnostic]:
     owner = owner_name(user.uid)
     is_root = os.geteuid() == 0
     stranger = next(uid for uid in count(_FIRST_SPARE_UID) if _is_spare(uid, user))
@@ -141,28 +143,30 @@ def _judge(probe: _Probe, user: Account, name: str, group: int) -> Iterator[Chec
         # The trial stops at the first obstacle. Name the later ones too, to save a second round.
         later = _call_as(user, partial(_closed_by_permissions, probe, group))
         detail = f"The group {name} cannot read {owner}'s recordings: {closed} is closed to it."
-        yield Check("group", "fault", detail, _how_to_open([closed, *later], probe, name))
+        yield Diagnostic("group", "fault", detail, _how_to_open([closed, *later], probe, name))
     elif not is_root:
         detail = f"By their permissions, the group {name} can read {owner}'s new recordings."
-        yield Check("group", "ok", detail)
+        yield Diagnostic("group", "ok", detail)
     else:
-        yield Check("group", "ok", f"The group {name} can read {owner}'s new recordings.")
+        yield Diagnostic("group", "ok", f"The group {name} can read {owner}'s new recordings.")
         if _call_as(staff, partial(_is_behind_link, probe)):
             detail = (
                 f"{probe.directory} is behind a user's symlink, which `pymon usage --all` and "
                 "`pymon top --all` do not follow."
             )
-            yield Check("group", "warning", detail, f"Set dir in {site_file()} to the real path.")
+            yield Diagnostic(
+                "group", "warning", detail, f"Set dir in {site_file()} to the real path."
+            )
 
     if not is_root:
         detail = "Reading as staff and as another user was not tried, because only root can."
-        yield Check("group", "skipped", detail, f"sudo pymon doctor --user {owner}")
+        yield Diagnostic("group", "skipped", detail, f"sudo pymon doctor --user {owner}")
     elif _call_as(peer, partial(_can_read, probe.file)):
         detail = f"A user outside the group {name} can read {owner}'s recordings."
         fix = f"Set dir in {site_file()} to a file system that enforces the permissions of files."
-        yield Check("peers", "fault", detail, fix)
+        yield Diagnostic("peers", "fault", detail, fix)
     else:
-        yield Check("peers", "ok", f"Other users in {owner}'s groups cannot read them.")
+        yield Diagnostic("peers", "ok", f"Other users in {owner}'s groups cannot read them.")
 
 
 def _is_spare(uid: int, user: Account) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from pymon import __version__
 from pymon.config import load_config, site_file, user_name
-from pymon.doctor.check import Check, run_as
+from pymon.doctor.check import Diagnostic, run_as
 from pymon.doctor.slurm import Plugin
 from pymon.errors import UsageError
 from pymon.recording.launch import ALLOW_STACKS_DIRECTORY
@@ -53,9 +53,9 @@ def _programs(plugin: Plugin | None) -> tuple[str, str] | None:
         return None
 
 
-def check_programs(plugin: Plugin | None, user: User) -> Iterator[Check]:
+def check_programs(plugin: Plugin | None, user: User) -> Iterator[Diagnostic]:
     if (programs := _programs(plugin)) is None:
-        yield Check(
+        yield Diagnostic(
             "sampler", "skipped", "The sampler was not checked, because the plugin did not load."
         )
         return
@@ -65,41 +65,41 @@ def check_programs(plugin: Plugin | None, user: User) -> Iterator[Check]:
     # With no arguments the keeper says that it was misused.
     if (reply := run_as([keeper], user, {})).code != 2:
         detail = f"{who} cannot run {keeper}: {reply.last_error}."
-        yield Check("sampler", "fault", detail, "Reinstall, or set keeper= in plugstack.conf.")
+        yield Diagnostic("sampler", "fault", detail, "Reinstall, or set keeper= in plugstack.conf.")
     reply = run_as([python, "-I", "-c", _IMPORTS], user, {})
     if reply.code != 0:
         detail = f"{who} cannot run the sampler with {python}: {reply.last_error}."
-        yield Check("sampler", "fault", detail, f"Check python= in plugstack.conf. {_OPEN_UP}")
+        yield Diagnostic("sampler", "fault", detail, f"Check python= in plugstack.conf. {_OPEN_UP}")
     elif (version := reply.output.strip()) != __version__:
         detail = f"The sampler is pymon {version}, and this command is {__version__}."
-        yield Check("sampler", "warning", detail, "Install one release on every node.")
+        yield Diagnostic("sampler", "warning", detail, "Install one release on every node.")
     else:
-        yield Check("sampler", "ok", f"{who} can run the sampler with {python}.")
+        yield Diagnostic("sampler", "ok", f"{who} can run the sampler with {python}.")
 
 
-def check_storage(user: User) -> Iterator[Check]:
+def check_storage(user: User) -> Iterator[Diagnostic]:
     problems = load_config().problems
     for problem in problems:
-        yield Check("config", "fault", problem, "Correct that file; no restart is needed.")
+        yield Diagnostic("config", "fault", problem, "Correct that file; no restart is needed.")
     if not problems:
         exists = os.path.exists(site_file())
         detail = f"{site_file()} is valid." if exists else "There is no config.toml: defaults hold."
-        yield Check("config", "ok", detail)
+        yield Diagnostic("config", "ok", detail)
     if user is None:
         detail = "Storage was not checked, because root can write where users cannot."
-        yield Check("storage", "skipped", detail, "Name one: pymon doctor --user NAME")
+        yield Diagnostic("storage", "skipped", detail, "Name one: pymon doctor --user NAME")
         return
     reply = run_as([sys.executable, "-I", "-m", "pymon.doctor.storage"], user)
     if reply.code != 0:
         detail = f"{user.pw_name} cannot run {sys.executable}: {reply.last_error}."
-        yield Check("storage", "fault", detail, _OPEN_UP)
+        yield Diagnostic("storage", "fault", detail, _OPEN_UP)
         return
     for fields in json.loads(reply.output):
-        if (check := Check(*fields)).detail not in problems:
+        if (check := Diagnostic(*fields)).detail not in problems:
             yield check
 
 
-def check_stacks(plugin: Plugin | None, user: User) -> Check:
+def check_stacks(plugin: Plugin | None, user: User) -> Diagnostic:
     directory, default = ALLOW_STACKS_DIRECTORY, "on"
     if plugin and (programs := _programs(plugin)):
         directory = os.path.join(os.path.dirname(programs[1]), os.path.basename(directory))
@@ -109,7 +109,7 @@ def check_stacks(plugin: Plugin | None, user: User) -> Check:
     trial = [sys.executable, "-I", "-m", "pymon.doctor.stacks", directory, default]
     reply = run_as(trial, user := unprivileged(user))
     detail = f"Python stacks were not checked, because the trial failed: {reply.last_error}."
-    check = Check("stacks", "warning", detail, _OPEN_UP)
+    check = Diagnostic("stacks", "warning", detail, _OPEN_UP)
     if reply.code == 0:
-        check = Check(*json.loads(reply.output))
+        check = Diagnostic(*json.loads(reply.output))
     return check._replace(detail=f"As {name_of(user)}: {check.detail}")

@@ -22,7 +22,7 @@ from typing import Any
 from pymon.errors import PymonError
 from pymon.exporters.resampled import resample
 from pymon.exporters.tracking import Export, import_extra, new_file, output_directory
-from pymon.words import printable
+from pymon.text.words import printable
 
 # Comet's uploader drops values at random beyond 15,000 of a metric, and is slow long before that.
 _MOST_INTERVALS = 2000

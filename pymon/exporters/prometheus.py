@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pymon.live.recent import RecentGpu
 from pymon.live.running import Snapshot
 from pymon.live.standing import RunningJob
-from pymon.words import printable
+from pymon.text.words import printable
 
 Labels = Mapping[str, object]
 Samples = Iterable[tuple[Labels, float | None]]

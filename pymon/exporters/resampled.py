@@ -14,7 +14,7 @@ from pymon.analysis.training import read_logged
 from pymon.arrays import Floats
 from pymon.errors import PymonError
 from pymon.run import Run
-from pymon.words import printable
+from pymon.text.words import printable
 
 _STILL_ARRIVING_S = 30.0  # A running job's latest intervals may lack some nodes' rows.
 

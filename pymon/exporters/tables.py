@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from pymon.analysis.stacks import StackReader
+from pymon.analysis.stacks import StackDecoder
 from pymon.arrays import empty_table, repeated
 from pymon.run import Run
-from pymon.words import printable
+from pymon.text.words import printable
 
 # A spreadsheet runs text that starts with one of these.
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")  # noqa: RUF001
@@ -28,7 +28,7 @@ def rows_of(runs: Sequence[Run], table: str) -> Iterator[pa.Table]:
         return rows.add_column(0, "job_id", repeated(run.job.id, len(rows)))
 
     columns = empty_table(table)
-    yield labelled(_folded(columns, StackReader()) if table == "stacks" else columns, runs[0])
+    yield labelled(_folded(columns, StackDecoder()) if table == "stacks" else columns, runs[0])
     for run in runs:
         parts = _stacks(run) if table == "stacks" else (rows for _, rows in run.scan(table))
         yield from (labelled(rows, run) for rows in parts)
@@ -37,13 +37,13 @@ def rows_of(runs: Sequence[Run], table: str) -> Iterator[pa.Table]:
 def _stacks(run: Run) -> Iterator[pa.Table]:
     frames = dict(run.scan("frames"))
     for node, rows in run.scan("stacks"):
-        reader = StackReader()
+        reader = StackDecoder()
         reader.add_frames(frames.pop(node, empty_table("frames")))
         for start in range(0, len(rows), _STACKS_AT_ONCE):
             yield _folded(rows[start : start + _STACKS_AT_ONCE], reader)
 
 
-def _folded(rows: pa.Table, reader: StackReader) -> pa.Table:
+def _folded(rows: pa.Table, reader: StackDecoder) -> pa.Table:
     """Add the column `stack`: `file:line function` for each frame, outermost first."""
     ids = rows["frame_id"].to_pylist()
     texts = {

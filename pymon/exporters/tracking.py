@@ -21,7 +21,7 @@ from pymon.errors import PymonError, UsageError
 from pymon.exporters.tables import write_csv
 from pymon.recording import layout
 from pymon.run import Run
-from pymon.words import printable
+from pymon.text.words import printable
 
 _YEAR_S = 365 * 86400
 _ROWS_IN_UNDATED_DIGEST = 10_000

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from pymon import store, traces, words
+from pymon import store, traces
 from pymon.errors import JobNotFoundError, PymonError, UsageError
 from pymon.importing import profiled, tensorboard
 from pymon.importing.curves import Namer, Point, Recorded, Scalars
 from pymon.importing.output import Patterns, read_output
-from pymon.importing.ownership import Found, Task, assign
+from pymon.importing.ownership import FoundFile, Task, assign
 from pymon.recording.journal import Row
 from pymon.run import Progress
 from pymon.store.additions import add_rows, check_open_to_additions
 from pymon.store.description import Recording
+from pymon.text import words
 from pymon.training.tee import compile_pattern
 
 _LOG_SUFFIXES = (".out", ".err", ".log", ".txt")
@@ -36,20 +37,20 @@ class Outcome:
 
 
 @dataclass
-class Result:
+class ImportResult:
     outcomes: list[Outcome] = field(default_factory=list)
     from_other_times: int = 0  # Files in directories, which are too many to list
 
 
 def add_files(
     paths: Sequence[Path], recordings: Sequence[Recording], options: Patterns, progress: Progress
-) -> Result:
+) -> ImportResult:
     """Add to the recordings, which are one job or an array's tasks, what they wrote in `paths`."""
     for pattern in options.patterns:
         compile_pattern(pattern)
     for recording in recordings:
         check_open_to_additions(recording)
-    tasks, result = [Task(recording) for recording in recordings], Result()
+    tasks, result = [Task(recording) for recording in recordings], ImportResult()
     files = list(_read_all(list(_candidates(paths, options)), tasks, options, result, progress))
     owners = assign(files, tasks, _siblings(recordings) if files else [])
     for task in tasks:
@@ -113,9 +114,9 @@ def _read_all(
     candidates: Sequence[tuple[Path, Path, str]],
     tasks: Sequence[Task],
     options: Patterns,
-    result: Result,
+    result: ImportResult,
     progress: Progress,
-) -> Iterator[Found]:
+) -> Iterator[FoundFile]:
     """Yield the files that hold something from the job's time, and note the others in `result`."""
     start_ms = min(attempt.start_ms for task in tasks for attempt in task.attempts)
     end_ms = max(attempt.end_ms for task in tasks for attempt in task.attempts)
@@ -125,7 +126,7 @@ def _read_all(
             if path != given and path.stat().st_mtime < start_ms / 1000 - _CLOCKS_DIFFER_S:
                 result.from_other_times += 1
                 continue
-            file = _read(Found(path, given, kind, []), options, start_ms, end_ms)
+            file = _read(FoundFile(path, given, kind, []), options, start_ms, end_ms)
         except (OSError, PymonError) as error:
             reason = f"{error.strerror}." if isinstance(error, OSError) else str(error)
             reason = reason.replace(f"{path} ", "It ", 1)
@@ -142,7 +143,7 @@ def _read_all(
             result.from_other_times += 1
 
 
-def _read(file: Found, options: Patterns, start_ms: int, end_ms: int) -> Found:
+def _read(file: FoundFile, options: Patterns, start_ms: int, end_ms: int) -> FoundFile:
     if not file.is_named and tensorboard.is_exported(file.path):
         raise PymonError(
             "`pymon export` wrote it. To import it all the same, name the file itself."
@@ -172,7 +173,7 @@ def _period(start_ms: int, end_ms: int) -> str:
 class _Adder:
     """Adds one task's files to its recording, a file at a time."""
 
-    def __init__(self, task: Task, files: Sequence[Found]) -> None:
+    def __init__(self, task: Task, files: Sequence[FoundFile]) -> None:
         self._task, self._files, self._recorded = task, files, Recorded(task.run)
         self._traces = profiled.recorded_identities(task.run)
         self._namer = Namer(self._recorded)
@@ -193,7 +194,7 @@ class _Adder:
                 self._add_scalars(file, file.scalars, outcome)
             yield outcome
 
-    def _add_trace(self, file: Found, trace: traces.Trace, outcome: Outcome) -> None:
+    def _add_trace(self, file: FoundFile, trace: traces.Trace, outcome: Outcome) -> None:
         attempt = self._task.attempts_during(file)[0].number
         node = self._task.node_of(file, attempt)
         rows = profiled.rows_of(trace, file.times_ms[-1], node, attempt)
@@ -202,7 +203,7 @@ class _Adder:
             self._traces.add(identity)
             outcome.added_trace = True
 
-    def _add_scalars(self, file: Found, scalars: Scalars, outcome: Outcome) -> None:
+    def _add_scalars(self, file: FoundFile, scalars: Scalars, outcome: Outcome) -> None:
         rows: list[Row] = []
         outside = 0
         # Summaries and reports show only the first metrics, so losses go first.
@@ -235,5 +236,5 @@ class _Adder:
         outcome.notes += scalars.notes
 
 
-def _directory(file: Found) -> Path:
+def _directory(file: FoundFile) -> Path:
     return file.path.resolve().parent

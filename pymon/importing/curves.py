@@ -46,7 +46,7 @@ def point(time_s: float, step: float | None, value: float | None) -> Point:
 
 
 @dataclass
-class Curve:
+class RecordedCurve:
     """One metric in one attempt, from the process that logged it most: the one that is shown."""
 
     node: str | None = None
@@ -125,22 +125,22 @@ class Recorded:
     def __init__(self, run: Run) -> None:
         self._rows = run.metrics
         self._names = set(self._rows["name"].unique().to_pylist())
-        self._curves: dict[tuple[str, int], Curve] = {}
+        self._curves: dict[tuple[str, int], RecordedCurve] = {}
 
-    def curve(self, name: str, attempt: int) -> Curve:
+    def curve(self, name: str, attempt: int) -> RecordedCurve:
         if (name, attempt) not in self._curves:
             by_writer = self._by_writer(name, attempt) if name in self._names else ()
-            most = max(by_writer, key=lambda curve: len(curve.points), default=Curve())
+            most = max(by_writer, key=lambda curve: len(curve.points), default=RecordedCurve())
             self._curves[name, attempt] = most
         return self._curves[name, attempt]
 
-    def _by_writer(self, name: str, attempt: int) -> Iterator[Curve]:
+    def _by_writer(self, name: str, attempt: int) -> Iterator[RecordedCurve]:
         rows = self._rows.filter((pc.field("name") == name) & (pc.field("attempt") == attempt))
         rows = rows.drop_columns("time").append_column("time", rows["time"].cast(pa.int64()))
         lists = [(column, "list") for column in ("time", "step", "value")]
         for row in rows.group_by(["node", "rank"], use_threads=False).aggregate(lists).to_pylist():
             points = map(Point, row["time_list"], row["step_list"], row["value_list"])
-            yield Curve(row["node"], row["rank"], [each for each in points if each.time_ms])
+            yield RecordedCurve(row["node"], row["rank"], [each for each in points if each.time_ms])
 
 
 class Namer:

@@ -14,7 +14,7 @@ import dateutil.tz
 
 from pymon.errors import PymonError
 from pymon.importing.curves import Point, Scalars, point
-from pymon.training.tee import Matcher, NumberParser
+from pymon.training.tee import CaptureParser, Matcher
 
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _DATE = (
@@ -52,8 +52,8 @@ def read_output(path: Path, options: Patterns, start_s: float, end_s: float) -> 
     """Read a job's output. The job's start and end give a time the date or year that it lacks."""
     notes: list[str] = []
     matcher = Matcher(options.patterns, notes.append, "import")
-    numbers = NumberParser(options.decimal_mark, notes.append, "import")
-    clock = _Clock(options.zone or dateutil.tz.tzlocal(), start_s, end_s)
+    numbers = CaptureParser(options.decimal_mark, notes.append, "import")
+    clock = _LineTimes(options.zone or dateutil.tz.tzlocal(), start_s, end_s)
     curves: dict[str, list[Point]] = defaultdict(list)
     untimed = 0
     for line in _lines(path):
@@ -109,7 +109,7 @@ def _check_zone(first_s: float, last_s: float, start_s: float, end_s: float) -> 
         )
 
 
-class _Clock:
+class _LineTimes:
     """Reads the times of one file's lines, in order."""
 
     def __init__(self, zone: tzinfo, start_s: float, end_s: float) -> None:

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pymon import words
 from pymon.arrays import highest, numbers
 from pymon.importing.curves import SPLIT, Scalars
 from pymon.run import Run
 from pymon.store.description import Recording, to_ms
 from pymon.store.reading import read_as_it_is
+from pymon.text import words
 from pymon.traces import Trace
 
 _SLACK_MS = 1000  # Slurm's times, and those of many logs, are whole seconds.
@@ -25,7 +25,7 @@ _WRITER_IN_NAME = [
 ]
 
 
-class Attempt(NamedTuple):
+class AttemptWindow(NamedTuple):
     number: int
     start_ms: int
     end_ms: int
@@ -36,7 +36,7 @@ class Attempt(NamedTuple):
 
 
 @dataclass(eq=False)
-class Found:
+class FoundFile:
     """A file that has been read, and the times of what it holds."""
 
     path: Path
@@ -66,7 +66,7 @@ class Found:
             directory = directory.parents[2]
         return directory.parent if SPLIT.fullmatch(directory.name) else directory
 
-    def is_concurrent_with(self, other: "Found") -> bool:
+    def is_concurrent_with(self, other: "FoundFile") -> bool:
         return self.times_ms[0] < other.times_ms[-1] and other.times_ms[0] < self.times_ms[-1]
 
 
@@ -81,7 +81,7 @@ class Task:
         return read_as_it_is(self.recording)
 
     @cached_property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[AttemptWindow]:
         job, found = self.recording.job, []
         known = {past.attempt: past for past in job.past_attempts}
         for number in sorted({node.attempt for node in self.recording.nodes}):
@@ -95,28 +95,28 @@ class Task:
             else:
                 end_ms = max(filter(None, map(to_ms, ends)), default=0) or self._last_row_ms(number)
             nodes = about.nodes or tuple(node.node for node in samplers)
-            found.append(Attempt(number, start_ms - _SLACK_MS, end_ms + _SLACK_MS, nodes))
+            found.append(AttemptWindow(number, start_ms - _SLACK_MS, end_ms + _SLACK_MS, nodes))
         return found
 
-    def attempt_at(self, time_ms: int) -> Attempt | None:
+    def attempt_at(self, time_ms: int) -> AttemptWindow | None:
         during = (each for each in self.attempts if each.start_ms <= time_ms <= each.end_ms)
         return next(during, None)
 
-    def attempts_during(self, file: Found) -> list[Attempt]:
+    def attempts_during(self, file: FoundFile) -> list[AttemptWindow]:
         return [each for each in self.attempts if _count_during(file, each)]
 
-    def has_all_of(self, file: Found) -> bool:
+    def has_all_of(self, file: FoundFile) -> bool:
         return sum(_count_during(file, each) for each in self.attempts) >= len(file.times_ms)
 
-    def ran_on_host_of(self, file: Found) -> bool:
+    def ran_on_host_of(self, file: FoundFile) -> bool:
         return any(each.node_named(file.writer[0]) for each in self.attempts_during(file))
 
-    def node_of(self, file: Found, number: int) -> str:
+    def node_of(self, file: FoundFile, number: int) -> str:
         """Name the node that wrote a file in that attempt: the first, unless its name says."""
         attempt = next(each for each in self.attempts if each.number == number)
         return attempt.node_named(file.writer[0]) or attempt.nodes[0]
 
-    def evidence(self, file: Found) -> int:
+    def evidence(self, file: FoundFile) -> int:
         """Count the parts of a file's name that point to this job."""
         if file.kind == "log":
             ids = "|".join(map(re.escape, filter(None, [self.id, self.recording.job.raw_id])))
@@ -138,14 +138,14 @@ class Task:
         return round(last)
 
 
-def _count_during(file: Found, attempt: Attempt) -> int:
+def _count_during(file: FoundFile, attempt: AttemptWindow) -> int:
     times = file.times_ms
     return bisect_left(times, attempt.end_ms + 1) - bisect_left(times, attempt.start_ms)
 
 
 def assign(
-    files: Sequence[Found], chosen: Sequence[Task], others: Sequence[Task]
-) -> dict[Found, Task | str]:
+    files: Sequence[FoundFile], chosen: Sequence[Task], others: Sequence[Task]
+) -> dict[FoundFile, Task | str]:
     """Give each file to one of the `chosen` tasks, or say why not. `others` are their siblings."""
     owners = {file: _owner(file, files, chosen, others) for file in files}
     for task in chosen:
@@ -155,7 +155,7 @@ def assign(
 
 
 def _owner(
-    file: Found, files: Sequence[Found], chosen: Sequence[Task], others: Sequence[Task]
+    file: FoundFile, files: Sequence[FoundFile], chosen: Sequence[Task], others: Sequence[Task]
 ) -> Task | str:
     running = [task for task in (*chosen, *others) if task.attempts_during(file)]
     if len(running) == 1 and running[0] in chosen:
@@ -181,7 +181,7 @@ def _owner(
     )
 
 
-def _doubt(file: Found, own: Sequence[Found], task: Task) -> str | None:
+def _doubt(file: FoundFile, own: Sequence[FoundFile], task: Task) -> str | None:
     """Say why a file that was found in a directory seems to be that of another job."""
     if file.is_named:
         return None

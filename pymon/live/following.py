@@ -17,23 +17,24 @@ from pymon.analysis.host import HOST_COLUMNS
 from pymon.analysis.model import Summary
 from pymon.analysis.profile import GPU_COLUMNS
 from pymon.analysis.rules import Rules
-from pymon.analysis.stacks import StackReader
+from pymon.analysis.stacks import StackDecoder
 from pymon.analysis.summarize import summarize_all
 from pymon.arrays import arrow_schema, conform
+from pymon.classifiers.frames import StackMeaning, read_stack
 from pymon.errors import JobNotReadyError
-from pymon.frames import Reading, read_stack
-from pymon.live.whereabouts import Whereabouts
+from pymon.job import Folder, JobArgument
+from pymon.live.whereabouts import RankTracker
 from pymon.recording import files, layout
 from pymon.recording.layout import Stream, list_streams
-from pymon.run import Quality, Run, Source
+from pymon.run import Quality, RowSource, Run
 from pymon.schema import TABLES
-from pymon.store import Folder, JobArgument, missing, task_ranges
+from pymon.store import missing, task_ranges
 from pymon.store.description import Recording
 from pymon.store.journal import JournalParser
 from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.undelivered import overdue_after_s, start_apart
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 Row = dict[str, Any]
 Batch = tuple[str, str | None, pa.Table]  # The table's name, the node and the rows
@@ -98,7 +99,7 @@ class _StreamTail:
                     yield table, sealed.node or None, rows
 
 
-class _GrowingSource(Source):
+class _GrowingSource(RowSource):
     """Serves the rows so far to a `Run`. It keeps only the columns that the analysis reads."""
 
     def __init__(self) -> None:
@@ -127,7 +128,7 @@ class LiveNode:
     gpus: dict[object, deque[Row]] = field(default_factory=dict)
     host: Row = field(default_factory=dict)
     processes: list[Row] = field(default_factory=list)
-    whereabouts: Whereabouts = field(default_factory=Whereabouts)
+    whereabouts: RankTracker = field(default_factory=RankTracker)
 
 
 class LiveJob:
@@ -145,7 +146,7 @@ class LiveJob:
         self._source = _GrowingSource()
         self._marked_at = -math.inf
         self._toucher: int | None = None
-        self._stacks: dict[str | None, StackReader] = defaultdict(StackReader)
+        self._stacks: dict[str | None, StackDecoder] = defaultdict(StackDecoder)
 
     def poll(self) -> Iterator[tuple[str, pa.Table]]:
         """Read the rows added since the last call, and yield them with their table's name."""
@@ -211,7 +212,7 @@ class LiveJob:
                 if reading := self.reading(row):
                     node.whereabouts.add(row, reading)
 
-    def reading(self, row: Row) -> Reading | None:
+    def reading(self, row: Row) -> StackMeaning | None:
         """Interpret a row of `stacks`, unless its frames are missing."""
         reader = self._stacks.get(row["node"])
         stack = reader.stack(row["frame_id"]) if reader else ()
@@ -260,7 +261,7 @@ class LiveJob:
         return silent_s if silent_s > overdue_after_s(interval_s) else None
 
 
-class Follower:
+class JobFollower:
     """Follows what a JOB argument names: one job, an array's tasks or a job's components."""
 
     def __init__(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import isfinite, nan
 
-from pymon import waiting
+from pymon.classifiers import waiting
 from pymon.job import Node
 from pymon.recording.tail import Cells, JournalEnds
 from pymon.store.undelivered import overdue_after_s

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pymon.analysis.thresholds import Thresholds
+from pymon.classifiers.waiting import Levels
 from pymon.config import user_name
 from pymon.errors import PymonError
 from pymon.job import Job
@@ -21,10 +22,9 @@ from pymon.recording.tail import JournalEnds
 from pymon.slurm import queries
 from pymon.store.description import fields_of, node_of
 from pymon.store.directories import Contents, Directory, find_directories, owner_name, skip_reason
-from pymon.store.overlaps import Sighting, repeated
+from pymon.store.overlaps import Coverage, repeated
 from pymon.store.undelivered import overdue_after_s
-from pymon.waiting import Levels
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 _ASK_SLURM_EVERY_S = 60.0  # Every query loads the controller, which the whole cluster shares.
 _GIVEN_UP_S = 600.0  # A silent job is dropped after this, unless Slurm says that it still runs.
@@ -52,7 +52,7 @@ class Snapshot:
 
 
 @dataclass
-class _Found:
+class _Unended:
     """What a recording without an end says of itself."""
 
     directory: Directory
@@ -102,7 +102,7 @@ class RunningJobs:
         jobs.sort(key=lambda job: (-(job.wasted_gpus or 0.0), -(job.idle_s or 0.0), job.job))
         return Snapshot(now, [job for job in jobs if job.gpu_count], dict(skipped), unrecorded)
 
-    def _read_all(self, skipped: dict[str, list[str]]) -> Iterator[_Found]:
+    def _read_all(self, skipped: dict[str, list[str]]) -> Iterator[_Unended]:
         directories = list(
             find_directories(self._roots, self._cluster, not self._everyone, unsealed=True)
         )
@@ -129,7 +129,7 @@ class RunningJobs:
             self._rows = {((row.cluster or "").lower(), row.raw_id): row for row in rows}
             self._asked = time.time()
 
-    def _if_running(self, found: _Found, now: float) -> Job | None:
+    def _if_running(self, found: _Unended, now: float) -> Job | None:
         """Return the job as it stands now. A node that died leaves no end, so Slurm decides."""
         job, row = found.job, self._rows.get(_key(found.job))
         is_heard = now - found.directory.changed_s < found.overdue_s + _GIVEN_UP_S
@@ -154,9 +154,9 @@ def _key(job: Job) -> tuple[str, str]:
     return (job.cluster or "").lower(), job.raw_id or ""
 
 
-def _each_gpu_once(found: list[_Found]) -> list[_Found]:
+def _each_gpu_once(found: list[_Unended]) -> list[_Unended]:
     sightings = (
-        Sighting(place, (_key(each.job), gpu.node, gpu.uuid))
+        Coverage(place, (_key(each.job), gpu.node, gpu.uuid))
         for place, each in enumerate(found)
         for gpu in each.gpus
         if each.job.is_command and each.job.raw_id and gpu.uuid
@@ -168,7 +168,7 @@ def _each_gpu_once(found: list[_Found]) -> list[_Found]:
     return found
 
 
-def _read(directory: Directory, contents: Contents, look_back_s: float) -> _Found | None:
+def _read(directory: Directory, contents: Contents, look_back_s: float) -> _Unended | None:
     """Read the latest attempt's newest sampler on each node. Give None if all of them ended."""
     parsed = layout.parse_id(directory.name)
     journals = contents.names_in(layout.JOURNALS)
@@ -182,7 +182,7 @@ def _read(directory: Directory, contents: Contents, look_back_s: float) -> _Foun
         return None
     job = _job(directory, parsed, contents.read_json(layout.job_file(Path(), attempt)))
     newest_ms = max(stream.start_ms for stream in samplers.values())
-    found = _Found(directory, replace(job, nodes=job.nodes or tuple(samplers)), newest_ms / 1000)
+    found = _Unended(directory, replace(job, nodes=job.nodes or tuple(samplers)), newest_ms / 1000)
     for stream in streams:
         if stream.is_shared and found.pace.remaining_s is None:
             with contents.open(stream.journal) as file:
@@ -215,7 +215,11 @@ def _job(directory: Directory, parsed: layout.RecordingId, about: dict[str, Any]
 
 
 def _read_nodes(
-    found: _Found, contents: Contents, streams: Sequence[Stream], stepped: float, look_back_s: float
+    found: _Unended,
+    contents: Contents,
+    streams: Sequence[Stream],
+    stepped: float,
+    look_back_s: float,
 ) -> None:
     found.gpus = []
     for stream in streams:

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pymon import words
 from pymon.analysis.thresholds import Thresholds
 from pymon.job import Job
 from pymon.live.pace import Pace
 from pymon.live.recent import RECENT_S, RecentGpu
+from pymon.text import words
 
 _ENOUGH_RECENT = 0.9  # Of the recent time. A mean of less is shown, but not judged.
 
 
-class Finding(NamedTuple):
+class LiveFinding(NamedTuple):
     code: str
     title: str
 
@@ -40,7 +40,7 @@ class RunningJob:
     memory_pct: float | None  # Of the fullest GPU
     idle_s: float | None  # Since any GPU worked. It is known only if all are observed.
     idle_longer: bool | None
-    finding: Finding | None
+    finding: LiveFinding | None
     step: int | None
     total_steps: int | None
     remaining_s: float | None
@@ -102,26 +102,26 @@ def judge(
 
 def _finding(
     job: Job, seen: Sequence[RecentGpu], count: int, is_whole: bool, limits: Thresholds
-) -> Finding | None:
+) -> LiveFinding | None:
     """Choose the one thing to say. Without every GPU's rows, nothing is said of the whole job."""
     age_s = job.elapsed_s or 0.0
     if len(seen) < count:
         title = f"No data from {count - len(seen)} of {words.count(count, 'GPU')}"
-        return Finding("unobserved", title) if age_s >= limits.shortest_run_s else None
+        return LiveFinding("unobserved", title) if age_s >= limits.shortest_run_s else None
     if any(gpu.attribution_certain is False for gpu in seen):
-        return Finding("uncertain_gpus", "The GPUs may be another job's")
+        return LiveFinding("uncertain_gpus", "The GPUs may be another job's")
     if not is_whole or age_s < limits.unused_after_s:
         return None
     idle = [gpu for gpu in seen if (gpu.idle_s or 0.0) >= limits.idle_s]
     if len(idle) == count and any(gpu.spinning for gpu in idle):
-        return Finding("possible_hang", "Seems to have hung")
+        return LiveFinding("possible_hang", "Seems to have hung")
     if len(idle) == count:
-        return Finding("all_idle", "All GPUs are idle" if count > 1 else "The GPU is idle")
+        return LiveFinding("all_idle", "All GPUs are idle" if count > 1 else "The GPU is idle")
     if idle:
-        return Finding("some_idle", f"{len(idle)} of {count} GPUs idle")
+        return LiveFinding("some_idle", f"{len(idle)} of {count} GPUs idle")
     is_enough = all((gpu.observed_s or 0.0) >= _ENOUGH_RECENT * RECENT_S for gpu in seen)
     if is_enough and sum(gpu.util_pct or 0.0 for gpu in seen) < count * limits.low_util_pct:
-        return Finding("low_utilisation", "Low utilisation lately")
+        return LiveFinding("low_utilisation", "Low utilisation lately")
     return None
 
 

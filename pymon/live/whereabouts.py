@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pymon.frames import LAUNCHER, Reading
+from pymon.classifiers.frames import LAUNCHER, StackMeaning
 
 _MOST_PROCESSES = 64  # Of one node. Those that have not been seen for longest are forgotten.
 # The sampler visits processes in turn, and does not say when one ends. A process, or its stack,
@@ -21,11 +21,11 @@ class Sighting(NamedTuple):
     gpus: str | None
     state: str | None
     program: str | None
-    reading: Reading | None
+    reading: StackMeaning | None
 
 
 @dataclass
-class _Process:
+class _ProcessHistory:
     latest: Sighting
     with_stack: Sighting | None = None
     visits: deque[float] = field(default_factory=lambda: deque(maxlen=_TURNS))
@@ -35,17 +35,17 @@ class _Process:
         return self.visits[0] if len(self.visits) == _TURNS else 0.0
 
 
-class Whereabouts:
+class RankTracker:
     def __init__(self) -> None:
-        self._processes: dict[int, _Process] = {}
+        self._processes: dict[int, _ProcessHistory] = {}
 
-    def add(self, row: dict[str, Any], reading: Reading | None = None) -> None:
+    def add(self, row: dict[str, Any], reading: StackMeaning | None = None) -> None:
         """Take in a row of `threads`, or a row of `stacks` with what its stack says."""
         if row["time"] is None or (pid := row["pid"]) is None or row.get("worker_of") is not None:
             return
         facts = row["rank"], row["gpus"], row["state"], row.get("name")
         seen = Sighting(row["time"] / 1000, pid, *facts, reading)
-        process = self._processes.setdefault(pid, _Process(seen))
+        process = self._processes.setdefault(pid, _ProcessHistory(seen))
         process.latest = max(process.latest, seen, key=lambda each: each.time)
         if reading:
             process.with_stack = seen

@@ -8,7 +8,8 @@ finds. `cells` parses them, `rows` collects the numbers, and `gpus` assigns each
 import os
 import sys
 
-STDIN = "-"
+from pymon.logs.options import STDIN
+
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".job", ".py")  # Jobs are named after them.
 _PEEK_BYTES = 1 << 15
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from pymon.arrays import Flags, Floats
 from pymon.logs.names import ELAPSED, REASONS, TIME, UNITS, Field, unit_scales
 from pymon.logs.text import distinct
-from pymon.number_text import COMMA, POINT, readings
+from pymon.text.number_text import COMMA, POINT, readings
 
 # A cell such as [N/A] is NaN. One that cannot be parsed is INVALID, and its line is skipped.
 INVALID = -np.inf

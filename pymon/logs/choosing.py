@@ -9,25 +9,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pymon.logs import headers
-from pymon.logs.formats import BoxReader, Reader, TableReader, best_header, sample_rows
+from pymon.logs.formats import BoxReader, FormatReader, TableReader, best_header, sample_rows
 from pymon.logs.gpus import TASK
 from pymon.logs.records import GpustatReader, PairReader, QueryReader, WandbReader
 from pymon.logs.rows import Rows
 from pymon.logs.text import distinct, groups, matching, take
 
-MakeReader = Callable[[], Reader]
+MakeReader = Callable[[], FormatReader]
 
 _TRIAL_LINES = 20_000
 _LABEL = r"^ *(?P<task>\d{1,5}): "
 
 
-class TaskReader(Reader):
+class TaskReader(FormatReader):
     """Reads the lines of each task apart from the others, since srun interleaves them."""
 
     def __init__(self, make_reader: MakeReader) -> None:
         self.layout = make_reader().layout
         self._make_reader = make_reader
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, FormatReader] = {}
         self._lines_read: Counter[str] = Counter()
 
     def read(self, lines: pa.Array, first_number: int, rows: Rows) -> None:
@@ -54,7 +54,7 @@ class TaskReader(Reader):
             reader.close(rows)
 
 
-def choose_reader(lines: pa.Array, columns: str | Sequence[str] | None) -> Reader | None:
+def choose_reader(lines: pa.Array, columns: str | Sequence[str] | None) -> FormatReader | None:
     """Return a reader for the format of these lines, or None if pymon knows no such format."""
     start = lines[:_TRIAL_LINES]
     makers: list[MakeReader] = []

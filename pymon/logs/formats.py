@@ -43,7 +43,7 @@ _BOX_TARGETS = tuple(re.findall(r"\(\?P<(\w+)>", _BOX_FIRST + _BOX_SECOND))
 _BOX_LAYOUT = Layout("|", _BOX_TARGETS, tuple(map(Field, _BOX_TARGETS)))
 
 
-class Reader(ABC):
+class FormatReader(ABC):
     """Reads one format, a block of lines at a time."""
 
     layout: Layout | None = None  # The first header, if the format is a table
@@ -87,7 +87,7 @@ class _DateLines:
         return Times(kind, day_first[above], month_first[above])
 
 
-class BoxReader(Reader):
+class BoxReader(FormatReader):
     """Reads the box table that plain `nvidia-smi` prints, appended to a file in a loop."""
 
     MARK = _BOX_SECOND
@@ -121,7 +121,7 @@ class BoxReader(Reader):
         rows.skip(lines, np.flatnonzero(skipped), first_number)
 
 
-class TableReader(Reader):
+class TableReader(FormatReader):
     """Reads CSV and the output of both dmon commands. A new header applies unless `fixed`."""
 
     layout: Layout

@@ -17,7 +17,7 @@ _INDEX = re.compile(r"for GPU ?(\d{1,4})\b(?!:[0-9A-Fa-f]{2}[:.])")
 _BUS = re.compile(r"(?i)[0-9a-f]{2}:[0-9a-f]{2}\.[0-9]")
 
 
-class Loss(NamedTuple):
+class LostGpu(NamedTuple):
     """Says when which GPU stopped answering. What the log does not tell is None or NaN."""
 
     time_s: float
@@ -29,17 +29,17 @@ class Loss(NamedTuple):
 
 def find_losses(
     columns: Columns, gpus: list[GpuRows], texts: list[str], messages: list[Message]
-) -> list[Loss]:
+) -> list[LostGpu]:
     """Return each GPU's first loss."""
     losses = [*_in_cells(columns, gpus, texts), *_in_messages(columns, gpus, messages)]
-    first: dict[object, Loss] = {}
+    first: dict[object, LostGpu] = {}
     for loss in sorted(losses, key=lambda loss: loss.time_s):
         named = loss.gpu_index is not None or loss.gpu_uuid
         first.setdefault(loss[1:4] if named else loss[1:], loss)
     return list(first.values())
 
 
-def _in_cells(columns: Columns, gpus: list[GpuRows], texts: list[str]) -> Iterator[Loss]:
+def _in_cells(columns: Columns, gpus: list[GpuRows], texts: list[str]) -> Iterator[LostGpu]:
     if ERROR not in columns:
         return
     errors = columns[ERROR]
@@ -49,12 +49,12 @@ def _in_cells(columns: Columns, gpus: list[GpuRows], texts: list[str]) -> Iterat
     for node, gpu, rows in gpus:
         unassigned[rows] = False
         if (row := _first_lost_row(columns, rows, certain[rows])) is not None:
-            yield Loss(_time(columns, row), node, gpu.index, gpu.uuid, texts[int(errors[row])])
+            yield LostGpu(_time(columns, row), node, gpu.index, gpu.uuid, texts[int(errors[row])])
     # The error replaces the UUID too, which may be the row's only identifier.
     orphans = np.flatnonzero(unassigned & ~np.isnan(errors))
     if len(orphans) >= _LASTING or certain[orphans].sum() > 1:
         row = int(orphans[0])
-        yield Loss(_time(columns, row), _only_node(gpus), None, None, texts[int(errors[row])])
+        yield LostGpu(_time(columns, row), _only_node(gpus), None, None, texts[int(errors[row])])
 
 
 def _first_lost_row(columns: Columns, rows: Indices, certain: Flags) -> int | None:
@@ -78,7 +78,9 @@ def _first_lost_row(columns: Columns, rows: Indices, certain: Flags) -> int | No
     return int(rows[min(onsets)]) if onsets else None
 
 
-def _in_messages(columns: Columns, gpus: list[GpuRows], messages: list[Message]) -> Iterator[Loss]:
+def _in_messages(
+    columns: Columns, gpus: list[GpuRows], messages: list[Message]
+) -> Iterator[LostGpu]:
     lines = columns[LINE]
     for message in messages:
         near = [found for found in gpus if message.node in (None, found.node)]
@@ -100,7 +102,7 @@ def _in_messages(columns: Columns, gpus: list[GpuRows], messages: list[Message])
         node, uuid = message.node or _only_node(near), None
         if len(named) == 1:
             node, index, uuid = named[0].node, named[0].gpu.index, named[0].gpu.uuid
-        yield Loss(_time(columns, int(row)), node, index, uuid, message.text)
+        yield LostGpu(_time(columns, int(row)), node, index, uuid, message.text)
 
 
 def _time(columns: Columns, row: int) -> float:

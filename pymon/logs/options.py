@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pymon.errors import UsageError
 
+STDIN = "-"  # In place of a log's path
 DATE_ORDERS = ("dmy", "mdy")
 MAX_GPUS = 64
 

@@ -19,15 +19,15 @@ from pymon import schema
 from pymon.arrays import ARROW_TYPES, conform, from_numpy, repeated, tiled
 from pymon.errors import LogError
 from pymon.job import Node
-from pymon.logs import STDIN, refusals, text
+from pymon.logs import refusals, text
 from pymon.logs.cells import TimeKind
 from pymon.logs.choosing import choose_reader
 from pymon.logs.formats import BoxReader
 from pymon.logs.gpus import GpuRows, find_gpus, split_by_job
 from pymon.logs.loggers import require_one_logger
-from pymon.logs.lost import Loss, find_losses
+from pymon.logs.lost import LostGpu, find_losses
 from pymon.logs.names import ECC, TEXTS, TIME
-from pymon.logs.options import LogOptions
+from pymon.logs.options import STDIN, LogOptions
 from pymon.logs.rows import (
     LINE,
     MAX_ROWS,
@@ -37,8 +37,8 @@ from pymon.logs.rows import (
     are_durations,
     unwrap_times,
 )
-from pymon.run import Progress, Quality, Run, Source
-from pymon.words import cut
+from pymon.run import Progress, Quality, RowSource, Run
+from pymon.text.words import cut
 
 _SEARCH_BYTES = 32 << 20  # A file with no sample this far in is refused without reading the rest.
 _FEW_ROWS = 20
@@ -193,7 +193,7 @@ def _make_run(rows: Rows, options: LogOptions, path: Path | None, notes: list[st
 
 
 @dataclass(frozen=True)
-class _LogSource(Source):
+class _LogSource(RowSource):
     """Holds a log's tables by node, with only the columns that it has. A scan copies no reading."""
 
     tables: dict[str, dict[str | None, list[pa.Table]]]
@@ -250,7 +250,7 @@ def _ecc_events(columns: Columns, found: GpuRows) -> list[pa.Table]:
     return [pa.table(event)]
 
 
-def _lost_event(loss: Loss) -> pa.Table:
+def _lost_event(loss: LostGpu) -> pa.Table:
     cells = {**loss._asdict(), "attempt": 0, "kind": "gpu_lost"}
     time = from_numpy(np.array([cells.pop("time_s") * 1000]), _TYPES[TIME])
     arrays = {name: repeated(cell, 1) for name, cell in cells.items() if cell is not None}

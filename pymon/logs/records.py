@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from pymon.logs.cells import DRIVER_ERROR, is_timestamp, is_unknown
-from pymon.logs.formats import Reader
+from pymon.logs.formats import FormatReader
 from pymon.logs.headers import Layout
 from pymon.logs.names import BUS, CLOCKS, ECC, NAME, REASONS, TIME, Field, parse_name
 from pymon.logs.rows import Rows
@@ -18,7 +18,7 @@ from pymon.logs.text import matching, split_lines, take
 _TIME, _INDEX = Field(TIME), Field("gpu_index")
 
 
-class _RecordReader(Reader):
+class _RecordReader(FormatReader):
     """Collects one GPU's cells at one time, line by line, and parses them as a table's row."""
 
     RELEVANT = r"\S"  # Other lines are a part of the format that pymon has no use for.

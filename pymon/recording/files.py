@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pymon.errors import PymonError
-from pymon.limits import raise_if_transient
 from pymon.recording import access, layout
 from pymon.schema import FORMAT_VERSION
+from pymon.system.limits import raise_if_transient
 
 _LARGEST_JSON = 4 << 20
 _WRITE_SIZE = 1 << 20

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from pymon.config import Config, host_name
 from pymon.interval import DEFAULT_MS, IdleRule, parse_idle_rule
-from pymon.number_text import whole_number
 from pymon.recording.layout import NO_CLUSTER, parse_id
+from pymon.text.number_text import whole_number
 
 # What `pymon run` sets for its command: the recording's directory
 RUN_DIRECTORY_VARIABLE = "PYMON_JOB_DIR"
@@ -97,7 +97,7 @@ class Launch(NamedTuple):
         return self.launcher in ("run", "run-job") and len(self.recorded_nodes) == 1
 
     def idle_rule(self, site: Config) -> IdleRule | None:
-        """Return the job's own rule, or else the site's. Whoever took it has checked its length."""
+        """Return the job's own rule, or else the site's. Its duration was validated already."""
         default = site.idle if self.has_plugin else "off"
         return parse_idle_rule(self.idle or default, shortest_ms=1)
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from pymon.limits import raise_if_transient
 from pymon.schema import TABLES
-from pymon.words import natural_order
+from pymon.system.limits import raise_if_transient
+from pymon.text.words import natural_order
 
 JOURNALS = "journal"
 NODES = "nodes"

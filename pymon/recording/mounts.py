@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from pymon import procfs
+from pymon.system import procfs
 
 _SHARED = re.compile(
     r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|afs|pvfs2|ocfs2|gfs2|dvs|9p|virtiofs"

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from pymon import procfs
+from pymon.system import procfs
 
 
 def main() -> None:

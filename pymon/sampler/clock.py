@@ -3,7 +3,7 @@
 import os
 import time
 
-from pymon import procfs
+from pymon.system import procfs
 
 _SMALLEST_STEP_S = 1.0
 

@@ -12,12 +12,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from pymon import dcgm
-from pymon.dcgm import ENGINE, Figures, Key
 from pymon.recording.journal import EventLog, Row
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.keeper_link import start_thread
 from pymon.sampler.source import Isolation, Source, Tick
+from pymon.system import dcgm
+from pymon.system.dcgm import ENGINE, Figures, Key
 
 _FETCHES_PER_REFRESH = 4
 _SHORTEST_PAUSE_S, _USUAL_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0, 10.0
@@ -56,7 +56,7 @@ class ExporterSource(Source):
         )
         self._pause_s = self._least_pause_s
         self._fetches: deque[Fetch] = deque(maxlen=4 * _FETCHES_PER_REFRESH)
-        self._followers: dict[str, Follower] = {}
+        self._followers: dict[str, GpuFeed] = {}
         self._rows_without_gpm: Counter[str] = Counter()
         self._reported: set[str] = set()
 
@@ -81,7 +81,7 @@ class ExporterSource(Source):
     def skip_to(self, now: float) -> None:
         self._fetches.clear()
         for uuid, follower in self._followers.items():
-            self._followers[uuid] = Follower(follower.key, now, self._report)
+            self._followers[uuid] = GpuFeed(follower.key, now, self._report)
 
     def _follow(self, uuid: str, device: Device, now: float) -> None:
         key: Key = (uuid, None)
@@ -91,7 +91,7 @@ class ExporterSource(Source):
                 return
             key = (parent.uuid, device.gpu_instance)
         is_first = not self._followers
-        self._followers[uuid] = Follower(key, now, self._report)
+        self._followers[uuid] = GpuFeed(key, now, self._report)
         if is_first:
             start_thread(self._keep_fetching)
 
@@ -115,7 +115,7 @@ class ExporterSource(Source):
             self._log.add("metric_unavailable", message)
 
 
-class Follower:
+class GpuFeed:
     """Dates one GPU's values, and decides which rows they describe."""
 
     def __init__(self, key: Key, now: float, report: Callable[[str, str], None]) -> None:

@@ -5,13 +5,13 @@ import os
 import time
 from typing import NamedTuple
 
-from pymon import procfs
-from pymon.cgroups import JobCgroup
 from pymon.recording.journal import EventLog, Row
 from pymon.recording.launch import Launch
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.source import Source, Tick
 from pymon.slurm.commands import expand_counts, expand_hostlist
+from pymon.system import procfs
+from pymon.system.cgroups import JobCgroup
 
 _KIB, _MIB = 1 << 10, 1 << 20
 # Finding shared pages makes the kernel walk page tables, so it gets 1/1000 of the time at most.

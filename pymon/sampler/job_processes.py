@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pymon import procfs
-from pymon.cgroups import JobCgroup
 from pymon.recording.launch import Launch
+from pymon.system import procfs
+from pymon.system.cgroups import JobCgroup
 
 _MOST_TRIES = 3
 _LAST_PID = "/proc/sys/kernel/ns_last_pid"
@@ -26,7 +26,7 @@ _SAME_MOMENT_S = 0.1
 WORKER, REAPER, MONITOR = range(3)
 
 
-class Process(NamedTuple):
+class TrackedProcess(NamedTuple):
     stat: procfs.Stat
     role: int
     # The counters that reaped children add to: CPU ticks, bytes read, bytes written
@@ -57,7 +57,7 @@ class JobProcesses:
         self._root_pid = root_pid
         self._own_pid = procfs.own_pid()
         self._exists = _exists if self._own_pid == os.getpid() else _exists_in_proc
-        self._known: dict[int, Process] = {}
+        self._known: dict[int, TrackedProcess] = {}
         self._cost_s = self._ticked_at = self._updated_at = 0.0
         self.workers: dict[int, procfs.Stat] = {}
         self.cpu_ticks = self.bytes_read = self.bytes_written = 0
@@ -102,7 +102,7 @@ class JobProcesses:
         self.update()
         return True
 
-    def _snapshot(self) -> dict[int, Process]:
+    def _snapshot(self) -> dict[int, TrackedProcess]:
         """Read every process. Retry if one is reaped meanwhile, as it might be counted twice."""
         for _ in range(_MOST_TRIES):
             # A process leaves its cgroup's list before it is reaped.
@@ -112,7 +112,7 @@ class JobProcesses:
                 break
         return found
 
-    def _read(self, pid: int) -> Process | None:
+    def _read(self, pid: int) -> TrackedProcess | None:
         before = self._known.get(pid)
         stat = procfs.read_stat(pid, before.stat if before else None)
         if stat is None:
@@ -124,14 +124,14 @@ class JobProcesses:
         same_program = before and (before.stat.name == stat.name or not stat.running)
         role = before.role if before and same_program else self._role(pid, stat)
         if role == MONITOR:
-            return Process(stat, role, (0, 0, 0))
+            return TrackedProcess(stat, role, (0, 0, 0))
         io = procfs.read_io(f"/proc/{pid}/io")
         if io and role == REAPER:
             own = procfs.read_io(f"/proc/{pid}/task/{pid}/io") or io
             io = (io[0] - own[0], io[1] - own[1])
         if io is None:
             io = before.inherited[1:] if before else (0, 0)
-        return Process(stat, role, (stat.children_cpu, *io))
+        return TrackedProcess(stat, role, (stat.children_cpu, *io))
 
     def _role(self, pid: int, stat: procfs.Stat) -> int:
         if pid == self._root_pid or stat.name == b"slurmstepd" or procfs.is_supervisor(pid, stat):
@@ -146,7 +146,7 @@ class JobProcesses:
         )
         return MONITOR if ours else WORKER
 
-    def _account(self, now: dict[int, Process]) -> None:
+    def _account(self, now: dict[int, TrackedProcess]) -> None:
         gains: dict[int, list[int]] = {}
         for pid, process in now.items():
             before = self._known.get(pid)
@@ -171,7 +171,7 @@ class JobProcesses:
         self.any_stopped = any(stat.stopped for stat in self.workers.values())
         self.any_seen |= any(process.role != MONITOR for process in now.values())
 
-    def _subtract_from_ancestors(self, gone: Process, gains: dict[int, list[int]]) -> None:
+    def _subtract_from_ancestors(self, gone: TrackedProcess, gains: dict[int, list[int]]) -> None:
         counted = list(gone.inherited)
         counted[0] += gone.stat.cpu
         ancestor = gone.stat.parent

@@ -9,10 +9,10 @@ import stat
 import threading
 from collections.abc import Callable
 
-from pymon import procfs
 from pymon.recording import inbox
 from pymon.recording.journal import escape
 from pymon.recording.launch import Launch
+from pymon.system import procfs
 
 _LONGEST_LINE = 2000  # Within PIPE_BUF, so that threads' lines do not mix.
 _PAGE_DESCRIPTOR = 3

@@ -1,11 +1,10 @@
-"""Runs the sampler's main loop: `Loop` decides when to read, and `Recorder` reads and stores."""
+"""Runs the sampler's main loop: `Loop` decides when to read, and `Collector` reads and stores."""
 
 import math
 import os
 import time
 
 import pymon
-from pymon.cgroups import find_job_cgroup
 from pymon.config import load_config
 from pymon.recording import journal
 from pymon.recording.journal import EventLog, Row
@@ -21,6 +20,7 @@ from pymon.sampler.source import Sources, Tick
 from pymon.sampler.stacks import StackSource
 from pymon.sampler.states import StateSource
 from pymon.sampler.storage import Storage
+from pymon.system.cgroups import find_job_cgroup
 
 _POLL_EVERY_S = 2.5
 # Waking costs more than most of the work, so ticks this close need no poll unless a source asks.
@@ -36,7 +36,7 @@ _STOP_TIMEOUT_S = 0.95
 _LAST_WAIT_FOR_SOURCES_S = 0.4
 
 
-class Recorder:
+class Collector:
     """Reads the sources, and hands their rows and the node's description to `Storage`."""
 
     def __init__(
@@ -76,7 +76,8 @@ class Recorder:
                 ),
             )
         if gpus and states and (rule := launch.idle_rule(config)):
-            from pymon.sampler.guard import GuardSource, Sampler  # Other jobs save its memory.
+            from pymon.sampler.guard import GuardSource  # Other jobs save its memory.
+            from pymon.sampler.guard.signs import Sampler
 
             parts = Sampler(
                 clock,
@@ -185,7 +186,7 @@ class Loop:
     def __init__(self, launch: Launch, clock: Clock) -> None:
         marker = CrashMarker(launch.restart_signal)
         self._clock, self._listener = clock, Listener()
-        self._recorder = Recorder(launch, self._clock, marker, self._listener)
+        self._recorder = Collector(launch, self._clock, marker, self._listener)
         self._interval_s = interval_s = launch.interval_ms / 1000
         # Waking later than this means that the job was suspended, and the sampler with it.
         self._suspended_after_s = min(max(interval_s, 2.0), 5.0)

@@ -1,6 +1,6 @@
 """Defines a source of measurements, and runs each so that its failure costs only its own columns.
 
-To add a source, subclass `Source` and add it in `loop.Recorder`.
+To add a source, subclass `Source` and add it in `loop.Collector`.
 """
 
 import math

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
-from pymon import procfs, waiting
+from pymon.classifiers import waiting
 from pymon.recording.journal import Row
 from pymon.sampler.source import Source, Tick
+from pymon.system import procfs
 
 SHORTEST_PARTIAL_ROW_S = 1.0  # A shorter one may hold none of the driver's samples.
 _LEVEL_MOVED = 0.05  # The node's file is written again once a level has moved by this share.

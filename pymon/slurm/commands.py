@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from pymon.config import expand, load_config
-from pymon.number_text import whole_number
+from pymon.text.number_text import whole_number
 
 TIMEOUT_S = 10.0
 # A user's own defaults would filter the rows, or add headings to them.

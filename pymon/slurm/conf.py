@@ -6,9 +6,9 @@ import os
 import re
 from contextlib import suppress
 
-from pymon.number_text import whole_number
 from pymon.slurm import commands
 from pymon.slurm.commands import expand_hostlist, expand_numbers, text_or_none
+from pymon.text.number_text import whole_number
 
 # The second is where slurmd keeps its copy on a configless site.
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/usr/local/etc/slurm.conf")

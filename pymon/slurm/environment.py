@@ -3,11 +3,11 @@
 import os
 import re
 
-from pymon import procfs
 from pymon.config import host_name
-from pymon.number_text import whole_number
 from pymon.slurm.commands import expand_hostlist, expand_numbers
 from pymon.slurm.conf import SlurmConf
+from pymon.system import procfs
+from pymon.text.number_text import whole_number
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pymon.number_text import whole_number
 from pymon.slurm import commands
 from pymon.slurm.commands import duration_s, text_or_none, time_ms, tres_value
+from pymon.text.number_text import whole_number
 
 _LONG_TIMEOUT_S = 300.0  # For a month of a whole cluster's jobs
 # A longer list of ids nears the kernel's limit for one argument, so the user's jobs are asked for.
@@ -79,7 +79,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Answer:
+class QueryResult:
     """A query's rows. `absent`: this machine lacks the command. `failure`: why it gave none."""
 
     rows: tuple[Row, ...] = ()
@@ -100,7 +100,7 @@ class GpuUse(NamedTuple):
     gpu_hours: float
 
 
-def queue(ids: Collection[str], users: Collection[str] = ()) -> Answer:
+def queue(ids: Collection[str], users: Collection[str] = ()) -> QueryResult:
     """Ask the controller about jobs of `users`, by default the caller. Other jobs may come too.
 
     No id gives all of them. One id of an array or heterogeneous job gives all its parts. The
@@ -115,12 +115,12 @@ def queue(ids: Collection[str], users: Collection[str] = ()) -> Answer:
         )
     except commands.NoAnswerError as error:
         if "Invalid job id" in str(error):
-            return Answer()
+            return QueryResult()
         return _no_answer(error)
-    return Answer(_rows(text, separator, [name for name, _, _ in _FIELDS]))
+    return QueryResult(_rows(text, separator, [name for name, _, _ in _FIELDS]))
 
 
-def accounting(ids: Collection[str]) -> Answer:
+def accounting(ids: Collection[str]) -> QueryResult:
     """Ask sacct for every attempt of every job that has had one of the ids, on any cluster."""
     separator = _separator()
     fields = {ours: theirs for ours, _, theirs in _FIELDS if theirs}
@@ -134,7 +134,7 @@ def accounting(ids: Collection[str]) -> Answer:
         )
     except commands.NoAnswerError as error:
         return _no_answer(error)
-    return Answer(_rows(text, separator, list(fields)))
+    return QueryResult(_rows(text, separator, list(fields)))
 
 
 def gpu_use(
@@ -178,8 +178,8 @@ def _narrowest_filter(ids: Collection[str], users: Collection[str]) -> list[str]
     return [f"--jobs={','.join(ids)}"] if len(ids) <= MOST_IDS else []
 
 
-def _no_answer(error: commands.NoAnswerError) -> Answer:
-    return Answer(absent=True) if error.absent else Answer(failure=str(error))
+def _no_answer(error: commands.NoAnswerError) -> QueryResult:
+    return QueryResult(absent=True) if error.absent else QueryResult(failure=str(error))
 
 
 def _separator() -> str:

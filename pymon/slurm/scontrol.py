@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pymon.number_text import whole_number
 from pymon.slurm import commands
 from pymon.slurm.commands import (
     duration_s,
@@ -18,6 +17,7 @@ from pymon.slurm.commands import (
     time_ms,
     tres_value,
 )
+from pymon.text.number_text import whole_number
 
 _TIMEOUT_S = 20.0
 # Releases differ in which of these follows the name.

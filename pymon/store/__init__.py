@@ -8,16 +8,12 @@ without waiting for pyarrow.
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pymon.job import Job
+    from pymon.job import Folder, JobArgument
     from pymon.store.description import Recording
-
-JobArgument: TypeAlias = "int | str | os.PathLike[str] | Job | None"
-Folder = str | os.PathLike[str]
 
 
 def find(

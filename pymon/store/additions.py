@@ -13,7 +13,7 @@ from pymon.errors import PymonError, UsageError
 from pymon.recording import access, files, layout
 from pymon.recording.journal import Row
 from pymon.store.description import Recording
-from pymon.store.parquet import Writer, read_sealed
+from pymon.store.parquet import TableWriter, read_sealed
 
 
 def check_open_to_additions(recording: Recording) -> None:
@@ -59,7 +59,7 @@ def _extend(path: Path, table: str, node: str, rows: list[Row]) -> None:
     draft = path.parent.with_name(f".import.{os.urandom(6).hex()}.tmp")
     try:
         with files.open_output(draft) as file:
-            writer = Writer(file, table)
+            writer = TableWriter(file, table)
             for part in (*parts, added):
                 writer.add(part)
             writer.finish(node, 0)

@@ -12,7 +12,7 @@ from pymon.recording import layout
 from pymon.recording.files import read_json_or_empty
 from pymon.recording.layout import list_streams, names_in
 from pymon.store.description import to_ms, to_time
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 
 @dataclass(frozen=True)

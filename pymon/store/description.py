@@ -12,7 +12,7 @@ from pymon.recording import layout
 from pymon.recording.files import read_json
 from pymon.recording.layout import Stream, list_streams
 from pymon.slurm.queries import real_signal
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,9 +19,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pymon.config import Config
 from pymon.errors import PymonError
-from pymon.limits import is_shortage
 from pymon.recording import files, layout
 from pymon.schema import TABLES
+from pymon.system.limits import is_shortage
 
 _SUBDIRECTORIES = frozenset([layout.NODES, layout.ENDED, layout.JOURNALS, *TABLES])
 _SUFFIXES = (".json", layout.PARQUET_SUFFIX, layout.JOURNAL_SUFFIX, layout.ARRIVING_SUFFIX)

@@ -17,7 +17,7 @@ from pymon.recording.access import make_directories, make_subdirectory
 from pymon.recording.files import write_json
 from pymon.run import Run
 from pymon.schema import TABLES
-from pymon.store.parquet import ROW_GROUP_ROWS, Writer
+from pymon.store.parquet import ROW_GROUP_ROWS, TableWriter
 
 
 @dataclass
@@ -42,7 +42,7 @@ def write_imported(runs: Iterable[Run], directory: Path, several: bool) -> Impor
     draft = directory.with_name(f".{directory.name}.{os.urandom(4).hex()}")
     try:
         make_directories(draft, load_config())
-        writer = _Writer(draft, several)
+        writer = _LogWriter(draft, several)
         for run in runs:
             writer.add(run)
         write_json(draft / layout.IMPORTED, asdict(writer.result))
@@ -58,7 +58,7 @@ def write_imported(runs: Iterable[Run], directory: Path, several: bool) -> Impor
     return writer.result
 
 
-class _Writer:
+class _LogWriter:
     def __init__(self, directory: Path, several: bool) -> None:
         self._directory, self._several = directory, several
         self._node_of_uuid: dict[str, str] = {}
@@ -105,7 +105,7 @@ class _Writer:
     def _write(self, table: str, stream: layout.Stream, node: str, parts: list[pa.Table]) -> None:
         make_subdirectory(self._directory / table)
         with files.open_output(stream.parquet(table)) as file:
-            writer = Writer(file, table)
+            writer = TableWriter(file, table)
             for rows in parts:
                 self.result.samples += len(rows) * (table == "gpu")
                 if node:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pymon.config import expand, load_config
 from pymon.errors import JobNotFoundError, PymonError, UsageError
-from pymon.job import Job
+from pymon.job import Folder, Job, JobArgument
 from pymon.recording import files, layout
 from pymon.recording.files import NewerFormatError
 from pymon.recording.launch import RUN_DIRECTORY_VARIABLE
@@ -17,11 +17,11 @@ from pymon.recording.layout import is_recording, parse_id
 from pymon.slurm import environment
 from pymon.slurm import queries as slurm
 from pymon.slurm.conf import local_cluster
-from pymon.store import Folder, JobArgument, missing, task_ranges
+from pymon.store import missing, task_ranges
 from pymon.store.catalog import Catalog, Entry, check_readable
 from pymon.store.description import Recording, describe, to_time
 from pymon.store.outcome import settle
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 # srun and `sbatch --wait` return while Slurm still cleans up, and the next command reads the job.
 COMPLETING_WAITS_S = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0)

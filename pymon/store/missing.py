@@ -37,12 +37,12 @@ def how_to_record() -> str:
     return "Put `pymon run --` before the command."
 
 
-def ask(job_id: str) -> slurm.Answer:
+def ask(job_id: str) -> slurm.QueryResult:
     """Ask Slurm for this cluster's latest job of that id: a row for each task or part."""
     leader = re.split("[_+]", job_id)[0]
     queued = slurm.queue([leader])
     if rows := [row for row in queued.rows if _is_meant(row, job_id)]:
-        return slurm.Answer(tuple(rows))
+        return slurm.QueryResult(tuple(rows))
     accounted = slurm.accounting([leader])
     rows = [row for row in accounted.rows if _is_meant(row, job_id)]
     if rows and (local := conf.local_cluster()):
@@ -56,7 +56,7 @@ def is_mine(row: slurm.Row) -> bool:
 
 
 def explain(
-    job_id: str, answer: slurm.Answer, catalog: Catalog, other_clusters: Sequence[str] = ()
+    job_id: str, answer: slurm.QueryResult, catalog: Catalog, other_clusters: Sequence[str] = ()
 ) -> JobNotFoundError:
     """Make the error for a job that has no recording, from what Slurm says of it."""
     wanted = catalog.wanted_cluster
@@ -101,7 +101,7 @@ def _where_rows_wait() -> str:
     return f"its rows wait on its nodes, under {directory}, and follow once that is fixed."
 
 
-def unknown(job_id: str, catalog: Catalog, answer: slurm.Answer | None = None) -> str:
+def unknown(job_id: str, catalog: Catalog, answer: slurm.QueryResult | None = None) -> str:
     slurm_says = ""
     if answer and answer.failure:
         slurm_says = f", and Slurm gave no answer ({answer.failure})"

@@ -31,14 +31,14 @@ class _SlurmQuery:
         self._ids = sorted({about.slurm_id for about in descriptions if about.slurm_id})
 
     @cached_property
-    def queue(self) -> slurm.Answer:
+    def queue(self) -> slurm.QueryResult:
         leaders = {job.array_job_id or job.het_job_id for job in self._jobs}
         if len(self._ids) > 1 and len(leaders) == 1 and None not in leaders:
             return slurm.queue([str(leaders.pop())])
         return slurm.queue(self._ids, {job.user for job in self._jobs if job.user})
 
     @cached_property
-    def accounting(self) -> slurm.Answer:
+    def accounting(self) -> slurm.QueryResult:
         return slurm.accounting(self._ids)
 
     @cached_property
@@ -300,7 +300,7 @@ def _keep_outcome(about: Description, job: Job) -> None:
         files.write_json(layout.outcome_file(about.path, job.attempts - 1), content)
 
 
-def _by_id(answer: slurm.Answer) -> dict[str, list[slurm.Row]]:
+def _by_id(answer: slurm.QueryResult) -> dict[str, list[slurm.Row]]:
     rows = defaultdict(list)
     for row in answer.rows:
         rows[row.raw_id].append(row)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from pymon.job import Node
 from pymon.recording.layout import parse_id
-from pymon.run import Quality, Run, Source
+from pymon.run import Quality, RowSource, Run
 
 # A recording that is this nearly as long as the longest may have the GPU in its place.
 _NEARLY_AS_LONG = 0.9
@@ -22,7 +22,7 @@ _HOST = "host"
 Thing = tuple[Hashable, str | None, str | None]  # The job, the node, and a UUID or `_HOST`
 
 
-class Sighting(NamedTuple):
+class Coverage(NamedTuple):
     """Says that one recording holds a GPU's readings, or a node's CPU and RAM."""
 
     recording: int
@@ -36,23 +36,23 @@ class Sighting(NamedTuple):
         return self.end_s - self.start_s
 
 
-def repeated(sightings: Iterable[Sighting]) -> list[Sighting]:
+def repeated(sightings: Iterable[Coverage]) -> list[Coverage]:
     """List those to leave out, since another covers most of their time.
 
     A GPU stays with the command that had it to itself, whose stacks then explain it.
     """
-    by_thing: dict[Thing, list[Sighting]] = defaultdict(list)
+    by_thing: dict[Thing, list[Coverage]] = defaultdict(list)
     for sighting in sightings:
         by_thing[sighting.thing].append(sighting)
-    left_out: list[Sighting] = []
+    left_out: list[Coverage] = []
     for group in by_thing.values():
-        least_s, kept = _NEARLY_AS_LONG * max(each.seconds for each in group), list[Sighting]()
+        least_s, kept = _NEARLY_AS_LONG * max(each.seconds for each in group), list[Coverage]()
         for each in sorted(group, key=lambda s: (s.seconds < least_s, s.is_shared, -s.seconds)):
             (left_out if any(_covers(other, each) for other in kept) else kept).append(each)
     return left_out
 
 
-def _covers(one: Sighting, other: Sighting) -> bool:
+def _covers(one: Coverage, other: Coverage) -> bool:
     return 2 * (min(one.end_s, other.end_s) - max(one.start_s, other.start_s)) >= other.seconds
 
 
@@ -73,7 +73,7 @@ def _job_of(run: Run) -> str | None:
     return parsed.slurm_id if parsed and parsed.is_run else None
 
 
-def _sightings(place: int, run: Run) -> Iterator[Sighting]:
+def _sightings(place: int, run: Run) -> Iterator[Coverage]:
     job = _job_of(run)
     if not (job and run.job and run.job.start_time):
         return
@@ -84,10 +84,10 @@ def _sightings(place: int, run: Run) -> Iterator[Sighting]:
     # Only an agent's host figures are the whole job's. Other commands' add up.
     shared |= {(job, node.node, _HOST): False for node in run.nodes if node.launch == "run-job"}
     for thing, is_shared in shared.items():
-        yield Sighting(place, thing, times[0], times[1] or math.inf, bool(is_shared))
+        yield Coverage(place, thing, times[0], times[1] or math.inf, bool(is_shared))
 
 
-class _Part(Source):
+class _Part(RowSource):
     """Serves a run's rows without those that are counted in another."""
 
     def __init__(self, run: Run, hidden: set[Thing], contested: set[Thing]) -> None:

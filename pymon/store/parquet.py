@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pymon.arrays import arrow_schema, conform
-from pymon.limits import is_shortage
 from pymon.recording.files import check_version
 from pymon.schema import FORMAT_VERSION
+from pymon.system.limits import is_shortage
 
 ROW_GROUP_ROWS = 128 * 1024
 _FEWEST_ROWS_FOR_THREADS = 10_000
@@ -22,7 +22,7 @@ _FAILURES = (OSError, ValueError, KeyError, pa.ArrowException)
 _NOT_A_FILE = (errno.ENOENT, errno.EISDIR, errno.ELOOP)
 
 
-class Writer:
+class TableWriter:
     """Gathers rows into row groups, and so holds at most one group in memory."""
 
     def __init__(self, file: BinaryIO, table: str) -> None:

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from pymon.errors import PymonError
-from pymon.limits import raise_if_transient
 from pymon.recording import layout
 from pymon.recording.files import NewerFormatError, read_json
 from pymon.recording.layout import Stream, list_streams
@@ -24,6 +23,7 @@ from pymon.store.journal import NO_TABLE, JournalParser
 from pymon.store.overlaps import each_gpu_once
 from pymon.store.parquet import read_sealed
 from pymon.store.sealing import seal_recording
+from pymon.system.limits import raise_if_transient
 
 _MOST_HELD_BYTES = 128 << 20
 

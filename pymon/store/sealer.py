@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from pymon import limits
 from pymon.errors import PymonError
 from pymon.recording import layout
 from pymon.store.sealing import seal_journals
+from pymon.system import limits
 
 
 def main() -> NoReturn:

@@ -119,16 +119,16 @@ def _seal(stream: Stream, early: bool) -> None:
 def _write_drafts(stream: Stream, drafts: dict[str, Path]) -> tuple[int, bool, list[str]]:
     """Write drafts. Return the journal's size, whether they hold it all, and their tables."""
     from pymon.store.journal import NO_TABLE, JournalParser
-    from pymon.store.parquet import Writer
+    from pymon.store.parquet import TableWriter
 
     with ExitStack() as stack:
         outputs: dict[str, BinaryIO] = {}
-        writers: dict[str, Writer] = {}
+        writers: dict[str, TableWriter] = {}
 
-        def writer_of(table: str) -> Writer:
+        def writer_of(table: str) -> TableWriter:
             if table not in writers:
                 outputs[table] = stack.enter_context(files.open_output(drafts[table]))
-                writers[table] = stack.enter_context(closing(Writer(outputs[table], table)))
+                writers[table] = stack.enter_context(closing(TableWriter(outputs[table], table)))
             return writers[table]
 
         journal = JournalParser(stream)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pymon.job import Job
 from pymon.recording import files, layout, spool
 from pymon.store.description import Description
-from pymon.words import natural_order
+from pymon.text.words import natural_order
 
 _PROBE_TIMEOUT_S = 2.0
 _PROBE = """

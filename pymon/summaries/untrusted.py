@@ -77,5 +77,5 @@ def _unsettled_ids(descriptions: list[Description], recordings: list[Recording])
         for about, recording in zip(descriptions, recordings, strict=True)
         if about.slurm_id and recording.ended and recording.job.state not in slurm.FINAL_STATES
     }
-    answer = slurm.accounting(ids) if ids else slurm.Answer()
+    answer = slurm.accounting(ids) if ids else slurm.QueryResult()
     return ids if answer.failure else ids & {row.raw_id for row in answer.rows}

@@ -13,8 +13,8 @@ from typing import Generic, TypeVar
 
 import pyarrow as pa
 
-from pymon.limits import is_shortage
 from pymon.summaries.cache import Analysed
+from pymon.system.limits import is_shortage
 
 _Item = TypeVar("_Item")
 # A summary, or why there is none: "running", "damaged", "unsafe", "unreadable", "too large",

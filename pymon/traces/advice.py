@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pymon import words
+from pymon.text import words
 from pymon.traces.model import Split, Trace
 from pymon.traces.ranks import Ranks, communication_s
 
@@ -20,13 +20,13 @@ _LONGEST_NAME = 60
 _EXCHANGE_LESS = "do more work between exchanges: a larger batch, or gradient accumulation."
 
 
-class Advice(NamedTuple):
+class TraceAdvice(NamedTuple):
     code: str  # The part of the time that it is about, or "no_gpu"
     verdict: str
     change: str
 
 
-def advise(trace: Trace, part: str | None = None) -> Advice:
+def advise(trace: Trace, part: str | None = None) -> TraceAdvice:
     """Advise on a part of the time: by default the largest beside compute, if it is large."""
     if trace.split is None:
         return _without_gpu(trace)
@@ -39,9 +39,11 @@ def advise(trace: Trace, part: str | None = None) -> Advice:
     share = f"{percent_in(trace, trace.split, part)} of the time"
     match part:
         case "loader":
-            return Advice(part, f"{gpu} waited for the data loader {share}.", _loader_fix(trace))
+            return TraceAdvice(
+                part, f"{gpu} waited for the data loader {share}.", _loader_fix(trace)
+            )
         case "communication":
-            return Advice(
+            return TraceAdvice(
                 part,
                 f"Communication that no compute hid took {share}.",
                 "That includes waiting for other ranks, so first give pymon trace the directory "
@@ -49,9 +51,9 @@ def advise(trace: Trace, part: str | None = None) -> Advice:
             )
         case "copies":
             verdict = f"{gpu} only copied or cleared memory {share}."
-            return Advice(part, verdict, _copies_fix(trace, trace.split))
+            return TraceAdvice(part, verdict, _copies_fix(trace, trace.split))
         case "startup":
-            return Advice(
+            return TraceAdvice(
                 part,
                 f"{share} passed before the first kernel.",
                 "Profile after a few warm-up steps, to see the steady state"
@@ -59,8 +61,8 @@ def advise(trace: Trace, part: str | None = None) -> Advice:
             )
         case "launch_gaps":
             verdict = f"{gpu} sat in short gaps between kernels {share}."
-            return Advice(part, verdict, _launch_fix(trace))
-    return Advice(part, f"{gpu} sat in pauses of 1ms or more {share}.", _pause_fix(trace))
+            return TraceAdvice(part, verdict, _launch_fix(trace))
+    return TraceAdvice(part, f"{gpu} sat in pauses of 1ms or more {share}.", _pause_fix(trace))
 
 
 def about_ranks(ranks: Ranks) -> str:
@@ -81,7 +83,7 @@ def about_ranks(ranks: Ranks) -> str:
     return f"{text} The others wait in communication." if ranks.others_wait else text
 
 
-def advise_ranks(ranks: Ranks) -> Advice:
+def advise_ranks(ranks: Ranks) -> TraceAdvice:
     """Advise on the slowest rank, about what sets it apart from the others."""
     advice = advise(ranks.traces[0], None if ranks.part == "compute" else ranks.part)
     if ranks.part == "compute":
@@ -115,18 +117,18 @@ def percent_in(trace: Trace, split: Split, *parts: str) -> str:
     return "<1%" if not pct and any(exact[part] for part in parts) else f"{pct}%"
 
 
-def _without_gpu(trace: Trace) -> Advice:
+def _without_gpu(trace: Trace) -> TraceAdvice:
     verdict = "This trace has no GPU work."
     if trace.loader_wait_s and (share := trace.share(trace.loader_wait_s)) >= _WORTH_FIXING:
         verdict += f" The data loader took {percent(share)} of the time."
-        return Advice("loader", verdict, _loader_fix(trace))
+        return TraceAdvice("loader", verdict, _loader_fix(trace))
     check = "check that the framework sees it"
     if _is_pytorch(trace):
         check = "add ProfilerActivity.CUDA to the profiler's activities"
-    return Advice("no_gpu", verdict, f"If the program uses a GPU, {check}, and profile again.")
+    return TraceAdvice("no_gpu", verdict, f"If the program uses a GPU, {check}, and profile again.")
 
 
-def _computing(trace: Trace, split: Split) -> Advice:
+def _computing(trace: Trace, split: Split) -> TraceAdvice:
     verdict = f"Compute kernels ran {percent_in(trace, split, 'compute')} of the time"
     change = "Only faster kernels would gain much."
     if trace.kernels:
@@ -135,7 +137,7 @@ def _computing(trace: Trace, split: Split) -> Advice:
         share = top.total_s / (sum(kernel.total_s for kernel in trace.kernels) or 1.0)
         name = words.cut(top.name, _LONGEST_NAME)
         change += f" Start with {name}: {percent(share)} of the kernels' time."
-    return Advice("compute", f"{verdict}, and no other part reaches 10%.", change)
+    return TraceAdvice("compute", f"{verdict}, and no other part reaches 10%.", change)
 
 
 def _loader_fix(trace: Trace) -> str:

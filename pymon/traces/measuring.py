@@ -10,7 +10,7 @@ from pymon.errors import TraceError
 from pymon.traces.events import NONE, Events, Kind, Rows
 from pymon.traces.model import Split, Trace
 from pymon.traces.operators import HostCalls, totals
-from pymon.traces.spans import Spans
+from pymon.traces.spans import Intervals
 
 # Python takes some tens of microseconds to launch a kernel. A gap of this length is something else.
 LONGEST_LAUNCH_GAP_US = 1000.0
@@ -30,7 +30,7 @@ def measure(path: Path, events: Events) -> Trace:
         )
     first = float(rows["start"][0])
     rows["start"] -= first
-    window = Spans.between(0.0, float((rows["start"] + rows["length"]).max()))
+    window = Intervals.between(0.0, float((rows["start"] + rows["length"]).max()))
     names = [name.encode(errors="backslashreplace").decode() for name in events.names]
     kernels, copies, loads, steps = (
         rows[rows["kind"] == kind] for kind in (Kind.KERNEL, Kind.COPY, Kind.LOADER, Kind.STEP)
@@ -41,14 +41,14 @@ def measure(path: Path, events: Events) -> Trace:
     launchers = host.rows["lane"][launches[launches != NONE]]
     threads = np.union1d(launchers, np.append(steps["lane"], np.array(events.python_threads, int)))
     # Nothing shows that a GPU waits for a thread that only prefetches.
-    loading = Spans.of(loads[np.isin(loads["lane"], threads)] if len(launchers) else loads)
+    loading = Intervals.of(loads[np.isin(loads["lane"], threads)] if len(launchers) else loads)
 
     is_collective = _named(_COLLECTIVE, kernels, names)
     labels, splits, pauses = list(events.lanes), {}, []
     for gpu in np.unique((kernels if len(kernels) else copies)["lane"]):
         is_here = kernels["lane"] == gpu
         work = kernels[is_here & ~is_collective], kernels[is_here], copies[copies["lane"] == gpu]
-        compute, busy, copying = map(Spans.of, work)
+        compute, busy, copying = map(Intervals.of, work)
         split, paused = _split(window, compute, busy, copying, loading, has_steps=len(steps) > 0)
         splits[str(labels[gpu])] = split
         pauses.append(paused)
@@ -67,9 +67,9 @@ def measure(path: Path, events: Events) -> Trace:
         steps=len(steps),
         step_s=float(np.median(steps["length"])) / 1e6 if len(steps) else None,
         split=Split(*map(sum, zip(*splits.values(), strict=True))) if splits else None,
-        loader_wait_s=Spans.of(loads).total / 1e6 if len(loads) else None,
+        loader_wait_s=Intervals.of(loads).total / 1e6 if len(loads) else None,
         loader_has_workers=_has_workers(loads, names),
-        host_communication_s=Spans.of(in_gloo).total / 1e6,
+        host_communication_s=Intervals.of(in_gloo).total / 1e6,
         pageable_copies_s=float(copies["length"][_named(_PAGEABLE, copies, names)].sum()) / 1e6,
         has_python_calls=events.has_python_calls,
         kernels=totals(kernels["name"], kernels["length"], names),
@@ -79,12 +79,17 @@ def measure(path: Path, events: Events) -> Trace:
 
 
 def _split(
-    window: Spans, compute: Spans, busy: Spans, copying: Spans, loading: Spans, has_steps: bool
-) -> tuple[Split, Spans]:
+    window: Intervals,
+    compute: Intervals,
+    busy: Intervals,
+    copying: Intervals,
+    loading: Intervals,
+    has_steps: bool,
+) -> tuple[Split, Intervals]:
     """Split one GPU's time, and give its long pauses. Each part takes from what is left."""
     active = busy | copying
     is_starting = len(busy.starts) and not has_steps
-    startup = Spans.between(0.0, busy.starts[0] if is_starting else 0.0)
+    startup = Intervals.between(0.0, busy.starts[0] if is_starting else 0.0)
     gaps = (window - active).shorter_than(LONGEST_LAUNCH_GAP_US)
     left, parts = window, []
     for spans in (compute, busy, copying, loading, startup, gaps):

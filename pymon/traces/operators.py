@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pymon.traces.events import NONE, Kind, Rows
 from pymon.traces.model import Operator, Total
-from pymon.traces.spans import Spans, Times
+from pymon.traces.spans import Intervals, Times
 
 Indices = NDArray[np.intp]
 
@@ -54,7 +54,7 @@ class HostCalls:
             if counts[n]
         )
 
-    def during(self, pauses: list[Spans], threads: Indices) -> tuple[Total, ...]:
+    def during(self, pauses: list[Intervals], threads: Indices) -> tuple[Total, ...]:
         """Say which calls these threads were in during the pauses of the average GPU.
 
         Threads can be in the same call at once, so each name has the time of its busiest thread.

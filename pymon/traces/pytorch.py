@@ -24,7 +24,7 @@ class _Arguments(msgspec.Struct, gc=False, frozen=True):
     correlation: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = NONE
 
 
-class _Event(msgspec.Struct, gc=False):
+class _TraceEvent(msgspec.Struct, gc=False):
     """The fields that pymon uses. The parser skips the others, which are most of the file."""
 
     ph: str = ""
@@ -42,19 +42,19 @@ class _Group(msgspec.Struct, frozen=True):
     world_size: int | None = None
 
 
-class _Device(msgspec.Struct):
+class _DeviceProperties(msgspec.Struct):
     id: int | None = None
     name: str | None = None
 
 
-class _Header(msgspec.Struct, rename="camel"):
+class _TraceHeader(msgspec.Struct, rename="camel"):
     base_time_nanoseconds: int = 0  # Older traces have none, and their times are absolute.
     distributed_info: _Group | None = None
-    device_properties: list[_Device] | None = None
+    device_properties: list[_DeviceProperties] | None = None
 
 
 def read_events(blocks: Iterator[bytes]) -> Events:
-    events, file = Events("pytorch"), ChromeTrace(blocks, _Event)
+    events, file = Events("pytorch"), ChromeTrace(blocks, _TraceEvent)
     for batch in file.batches():
         events.add(_rows(batch, events))
     if not events.names and "schemaVersion" not in file.header:
@@ -63,7 +63,7 @@ def read_events(blocks: Iterator[bytes]) -> Events:
     return events
 
 
-def _rows(batch: list[_Event], events: Events) -> list[Row]:
+def _rows(batch: list[_TraceEvent], events: Events) -> list[Row]:
     rows: list[Row] = []
     names, lanes, operator = events.names, events.lanes, int(Kind.OPERATOR)
     for event in batch:
@@ -83,7 +83,7 @@ def _rows(batch: list[_Event], events: Events) -> list[Row]:
 
 def _describe(events: Events, keys: dict[str, Any]) -> None:
     try:
-        header = msgspec.convert(keys, _Header, strict=False)
+        header = msgspec.convert(keys, _TraceHeader, strict=False)
     except msgspec.ValidationError as error:
         raise TraceError.damaged(str(error)) from None
     group = header.distributed_info or _Group()

@@ -11,22 +11,22 @@ Times = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Spans:
+class Intervals:
     """Stretches of time that are in order and do not touch."""
 
     starts: Times
     ends: Times
 
     @classmethod
-    def of(cls, rows: Rows) -> "Spans":
+    def of(cls, rows: Rows) -> "Intervals":
         return cls.merged(rows["start"], rows["start"] + rows["length"])
 
     @classmethod
-    def between(cls, start: float, end: float) -> "Spans":
+    def between(cls, start: float, end: float) -> "Intervals":
         return cls.merged(np.array([start]), np.array([end]))
 
     @classmethod
-    def merged(cls, starts: Times, ends: Times) -> "Spans":
+    def merged(cls, starts: Times, ends: Times) -> "Intervals":
         order = np.argsort(starts, kind="stable")
         order = order[ends[order] > starts[order]]
         starts, reach = starts[order], np.maximum.accumulate(ends[order])
@@ -38,18 +38,18 @@ class Spans:
     def total(self) -> float:
         return float((self.ends - self.starts).sum())
 
-    def __or__(self, other: "Spans") -> "Spans":
+    def __or__(self, other: "Intervals") -> "Intervals":
         return self.merged(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
 
-    def __invert__(self) -> "Spans":
+    def __invert__(self) -> "Intervals":
         return self.merged(np.append(-np.inf, self.ends), np.append(self.starts, np.inf))
 
-    def __sub__(self, other: "Spans") -> "Spans":
+    def __sub__(self, other: "Intervals") -> "Intervals":
         return ~(~self | other)
 
-    def shorter_than(self, length: float) -> "Spans":
+    def shorter_than(self, length: float) -> "Intervals":
         is_short = self.ends - self.starts < length
-        return Spans(self.starts[is_short], self.ends[is_short])
+        return Intervals(self.starts[is_short], self.ends[is_short])
 
     def within(self, starts: Times, ends: Times) -> Times:
         """Measure how much of these spans lies between each start and its end."""

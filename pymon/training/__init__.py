@@ -7,6 +7,8 @@ are safe in signal handlers and threads. The first call inside a job loads the r
 import os
 import time
 
+from pymon.training.interruptions import raised_by_signal_handler
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
@@ -72,18 +74,3 @@ def _load() -> None:
             send(*_calls.pop(0))
     finally:
         _loading = False
-
-
-def raised_by_signal_handler(error: BaseException) -> bool:
-    """Tell whether the program's own signal handler raised it. Such an error must get through.
-
-    Python calls a handler with the frame that it interrupts, which no other call is given.
-    """
-    entry = error.__traceback__
-    while entry and entry.tb_next:
-        interrupted, entry = entry.tb_frame, entry.tb_next
-        for value in entry.tb_frame.f_locals.values():
-            arguments = value if type(value) is tuple else (value,)  # A handler may take *args.
-            if any(argument is interrupted for argument in arguments):
-                return True
-    return False

@@ -6,7 +6,8 @@ from typing import Any
 
 from pymon.recording.journal import escape, lines, table_header
 from pymon.slurm.environment import rank
-from pymon.training import raised_by_signal_handler, settings
+from pymon.training import settings
+from pymon.training.interruptions import raised_by_signal_handler
 from pymon.training.shortening import shortened
 
 _LONGEST_NAME = 200

@@ -16,13 +16,13 @@ from collections import deque
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from pymon import procfs
 from pymon.config import load_config
 from pymon.recording import inbox, layout, spool
 from pymon.recording.journal import SharedJournal, event_lines
 from pymon.recording.launch import RUN_DIRECTORY_VARIABLE, Launch
 from pymon.slurm import environment
-from pymon.training import raised_by_signal_handler
+from pymon.system import procfs
+from pymon.training.interruptions import raised_by_signal_handler
 
 _TIMEOUT_S = 0.1
 _FIRST_AND_LAST_TIMEOUT_S = 1.0

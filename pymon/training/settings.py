@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pymon.errors import UsageError
-from pymon.training import raised_by_signal_handler
+from pymon.training.interruptions import raised_by_signal_handler
 from pymon.training.shortening import shortened
 
 # These bound a call's work, and keep each line within one message to the sampler.

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Sequence
 
 from pymon.errors import UsageError
-from pymon.number_text import COMMA, POINT, readings
+from pymon.text.number_text import COMMA, POINT, readings
 from pymon.training import lines, outbox
 
 Warn = Callable[[str], None]
@@ -24,12 +24,12 @@ _SMALLEST_BUFFER = 3000
 _PAUSE_S = 0.25
 
 
-class Recorder:
+class LineRecorder:
     """Records each line with the time at which it arrived, so lines of one read share a time."""
 
     def __init__(self, patterns: Sequence[str], decimal_mark: str | None, warn: Warn) -> None:
         self._matcher = Matcher(patterns, warn)
-        self._numbers = NumberParser(decimal_mark, warn)
+        self._numbers = CaptureParser(decimal_mark, warn)
         self._buffering = _BufferingDetector(warn)
         self._unfinished = b""
 
@@ -110,7 +110,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     return compiled
 
 
-class NumberParser:
+class CaptureParser:
     """Turns captured text into numbers, and reports each guess and omission once for a metric."""
 
     def __init__(self, decimal_mark: str | None, warn: Warn, command: str = "tee") -> None:

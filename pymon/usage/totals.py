@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from pymon import limits
 from pymon.analysis.rules import Rules
 from pymon.arrays import known_sum
 from pymon.recording.layout import RecordingId, parse_id
 from pymon.run import Progress
 from pymon.slurm import queries as slurm
 from pymon.store.directories import Directory, find_directories
-from pymon.store.overlaps import Sighting, repeated
+from pymon.store.overlaps import Coverage, repeated
 from pymon.summaries.cache import Cache, bucket_of
 from pymon.summaries.untrusted import analyse
 from pymon.summaries.workers import Result
+from pymon.system import limits
 from pymon.usage.records import LOST_PARTS, PARTS, Record, record_of
 
 # A job can end this long after its files last changed, if its nodes died and Slurm noticed late.
@@ -118,7 +118,7 @@ def _drop_double_counts(found: Gathered) -> None:
         if not (run := _run_id(record)) or (record["cluster"], run.slurm_id) not in jobs
     ]
     sightings = [
-        Sighting(place, (job, gpu[0], gpu[1]), record["start_s"] or 0.0, record["end_s"], gpu[2])
+        Coverage(place, (job, gpu[0], gpu[1]), record["start_s"] or 0.0, record["end_s"], gpu[2])
         for place, record in enumerate(records)
         for part in record["models"]
         if (gpu := part["gpu"]) and gpu[1]

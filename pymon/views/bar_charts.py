@@ -11,15 +11,15 @@ from matplotlib.figure import SubFigure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter
 
-from pymon import words
 from pymon.analysis.comparison import Comparison
 from pymon.analysis.comparison.rows import Compared
 from pymon.analysis.model import GpuHours
 from pymon.analysis.settings import differing
+from pymon.text import words
+from pymon.text.words import printable
 from pymon.views.content import PART_NAMES
 from pymon.views.figure import COLOURS, GREY, UNOBSERVED
 from pymon.views.image import render
-from pymon.words import printable
 
 _MOST_BARS = 24
 _WIDEST_LINEAR = 8  # Over a larger growth in GPUs, the first points would crowd together.

@@ -7,15 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from pymon import words
 from pymon.analysis.comparison import Comparison
 from pymon.analysis.comparison.rows import Compared
 from pymon.analysis.settings import differing
 from pymon.analysis.throughput import unit_of
 from pymon.arrays import text_array
 from pymon.run import Run
+from pymon.text import words
 from pymon.views import html, html_charts
-from pymon.views.page import GAP, Block, Column, Table, Text
+from pymon.views.page import GAP, Block, Table, TableColumn, Text
 from pymon.views.panels import describe_overlay
 from pymon.views.terminal import Terminal
 
@@ -143,7 +143,7 @@ def _title(comparison: Comparison) -> str:
     return text
 
 
-def _side_by_side(comparison: Comparison) -> list[Column]:
+def _side_by_side(comparison: Comparison) -> list[TableColumn]:
     """Make a column of headings, and one for each run with its changes against the first."""
     runs, unit = comparison.runs, unit_of(comparison.rate or "")
     rows = [["", *(run.label for run in runs)]]
@@ -162,24 +162,24 @@ def _side_by_side(comparison: Comparison) -> list[Column]:
     for name in _settings(comparison)[:_MOST_SETTINGS]:
         rows.append([name, *(run.setting_text(name) for run in runs)])
     return [
-        Column(heading, cells, is_text=True, narrowest=_RUN_WIDTH)
+        TableColumn(heading, cells, is_text=True, narrowest=_RUN_WIDTH)
         for heading, *cells in zip(*rows, strict=True)
     ]
 
 
-def _sweep_columns(comparison: Comparison) -> list[Column]:
+def _sweep_columns(comparison: Comparison) -> list[TableColumn]:
     """Choose the columns. The one that the runs are sorted by is always among them."""
     runs, rate, order = comparison.runs, comparison.rate, comparison.order
     settings = _settings(comparison)[:_MOST_SETTINGS]
     if order and order.kind == "params" and order.name not in settings:
         settings.append(order.name)
     found = [
-        Column("Task", [run.label for run in runs], is_text=True),
-        Column("State", [run.state or "?" for run in runs], is_text=True),
+        TableColumn("Task", [run.label for run in runs], is_text=True),
+        TableColumn("State", [run.state or "?" for run in runs], is_text=True),
     ]
     for name in settings:
         cells = [run.setting_text(name) for run in runs]
-        found.append(Column(name, cells, is_text=True, priority=2, gives_way="fold"))
+        found.append(TableColumn(name, cells, is_text=True, priority=2, gives_way="fold"))
     sorted_by = order.name if order and order.kind == "column" else None
     shown = {"label", "state", "top_finding", "last_loss"}
 
@@ -190,7 +190,9 @@ def _sweep_columns(comparison: Comparison) -> list[Column]:
         shown.add(name)
         if any(value is not None for value in values):
             cells = ["?" if value is None else show(value) for value in values]
-            found.append(Column(heading, cells, priority=None if name == sorted_by else priority))
+            found.append(
+                TableColumn(heading, cells, priority=None if name == sorted_by else priority)
+            )
 
     if len({run.gpus for run in runs}) > 1:
         add("GPUs", "gpus", str)
@@ -204,7 +206,7 @@ def _sweep_columns(comparison: Comparison) -> list[Column]:
     add("Eff.", "scaling_efficiency_pct", words.percent)
     metrics = [comparison.loss, order.name if order and order.kind == "metrics" else None]
     for name in dict.fromkeys(filter(None, metrics)):
-        found.append(Column(name, [_metric_text(run, name) for run in runs]))
+        found.append(TableColumn(name, [_metric_text(run, name) for run in runs]))
     add("Util", "util_mean_pct", words.percent)
     add("GiB", "memory_used_max_mib", lambda mib: f"{mib / 1024:.1f}")
     if sorted_by and sorted_by not in shown:
@@ -212,7 +214,7 @@ def _sweep_columns(comparison: Comparison) -> list[Column]:
             sorted_by, sorted_by, lambda cell: cell if isinstance(cell, str) else words.figure(cell)
         )
     cells = [run.top_finding or ("none" if run.verdict == "ok" else "not judged") for run in runs]
-    return [*found, Column("Finding", cells, is_text=True, priority=1, gives_way="number")]
+    return [*found, TableColumn("Finding", cells, is_text=True, priority=1, gives_way="number")]
 
 
 def _metric_text(run: Compared, name: str) -> str:

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from pymon import words
 from pymon.analysis import silences
 from pymon.analysis.findings import CHECKS
 from pymon.analysis.findings.case import typical_pct
@@ -17,9 +16,10 @@ from pymon.analysis.model import Attempt, Event, Finding, GpuSummary, HostUsage,
 from pymon.analysis.spans import merged
 from pymon.analysis.training import losses_first
 from pymon.arrays import known_max, known_mean
-from pymon.frames import ACTIVITIES
+from pymon.classifiers.frames import ACTIVITIES
 from pymon.job import Job
-from pymon.views.page import Field
+from pymon.text import words
+from pymon.views.page import LabelledText
 
 PART_NAMES = {
     "working": "working",
@@ -236,7 +236,7 @@ def _much_unobserved(summary: Summary) -> bool:
     return spent.unobserved >= least or (spent.unobserved > 0 and not spent.observed)
 
 
-def _chip(summary: Summary) -> Iterator[Field]:
+def _chip(summary: Summary) -> Iterator[LabelledText]:
     """Give the counters of what went on inside the GPUs, and explain SMs this once."""
     gpus = summary.gpus
     counters = {
@@ -245,10 +245,10 @@ def _chip(summary: Summary) -> Iterator[Field]:
         "DRAM": typical_pct(gpu.extra.get("dram_active_mean_pct") for gpu in gpus),
     }
     if parts := [f"{name} {pct}" for name, pct in counters.items() if pct]:
-        yield Field("Active", ", ".join(parts))
+        yield LabelledText("Active", ", ".join(parts))
 
 
-def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
+def idle_places(summary: Summary, everything: bool = False) -> Iterator[LabelledText]:
     """List the lines where most idle time went, unless a finding names one or little was idle."""
     spent = summary.gpu_hours
     least_hours = 0.0 if everything or not spent else _NOTABLE_IDLE_SHARE * spent.total
@@ -258,31 +258,33 @@ def idle_places(summary: Summary, everything: bool = False) -> Iterator[Field]:
     for number, place in enumerate(shown[: _MOST_PLACES_IN_FULL if everything else _MOST_PLACES]):
         text = f"{place} ({ACTIVITIES[place.activity]})"
         share = f"{words.percent(place.share_pct)} of the idle time{few(place)}"
-        yield Field("" if number else "Idle in", f"{text}: {share}")
+        yield LabelledText("" if number else "Idle in", f"{text}: {share}")
     if everything and (rest := len(shown) - _MOST_PLACES_IN_FULL) > 0:
-        yield Field("", f"and {rest:,} more: see --json.")
+        yield LabelledText("", f"and {rest:,} more: see --json.")
 
 
-def resources(summary: Summary) -> Iterator[Field]:
+def resources(summary: Summary) -> Iterator[LabelledText]:
     """Give the GPUs' counters, CPU, RAM, energy, training, and a failed job's last readings."""
     if others := summary.other_gpus:
         means = [(gpu_label(gpu), gpu.util_mean_pct) for gpu in others]
         loads = [name if pct is None else f"{name} at {words.percent(pct)}" for name, pct in means]
-        yield Field("Others", f"Not used by the command, and not judged: {words.listing(loads, 8)}")
+        yield LabelledText(
+            "Others", f"Not used by the command, and not judged: {words.listing(loads, 8)}"
+        )
     yield from _chip(summary)
     if summary.host is not None:
-        yield Field("CPU", _cpu(summary.host, summary))
-        yield Field("RAM", _ram(summary.host, summary))
+        yield LabelledText("CPU", _cpu(summary.host, summary))
+        yield LabelledText("RAM", _ram(summary.host, summary))
     if summary.energy_wh is not None:
         partial = summary.quality.unobserved_gpus or any(g.energy_wh is None for g in summary.gpus)
         which = "the GPUs that reported it" if partial else "the GPUs"
-        yield Field("Energy", f"{words.energy(summary.energy_wh)} drawn by {which}")
+        yield LabelledText("Energy", f"{words.energy(summary.energy_wh)} drawn by {which}")
     if summary.training:
-        yield Field("Training", "; ".join(_training(summary.training)))
+        yield LabelledText("Training", "; ".join(_training(summary.training)))
     job = summary.job
     failed = job and summary.ended and not summary.tasks and job.state not in ("COMPLETED", None)
     if failed and (readings := list(_last_readings(summary))):
-        yield Field("The end", f"In the last 30s recorded, {words.listing(readings)}")
+        yield LabelledText("The end", f"In the last 30s recorded, {words.listing(readings)}")
 
 
 def _cpu(host: HostUsage, summary: Summary) -> str:
@@ -353,7 +355,7 @@ def _last_readings(summary: Summary) -> Iterator[str]:
         yield f"GPU memory reached {words.size(memory)}"
 
 
-def data_quality(summary: Summary, everything: bool) -> list[Field]:
+def data_quality(summary: Summary, everything: bool) -> list[LabelledText]:
     """Say what the data covers, what is missing from it, and which checks could not run."""
     quality = summary.quality
     # The finding of a job that the guard ended quotes its warning.
@@ -370,7 +372,10 @@ def data_quality(summary: Summary, everything: bool) -> list[Field]:
         remarks.append(f"Not checked, for lack of data: {', '.join(skipped)}.")
     elif skipped and summary.gpus:
         remarks.append(f"{len(skipped)} checks need a longer run or more data: see --all.")
-    return [Field("Data", _coverage(summary)), *(Field("", remark) for remark in remarks)]
+    return [
+        LabelledText("Data", _coverage(summary)),
+        *(LabelledText("", remark) for remark in remarks),
+    ]
 
 
 def _coverage(summary: Summary) -> str:

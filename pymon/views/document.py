@@ -5,7 +5,6 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pymon import words
 from pymon.analysis.gpu_names import gpu_label
 from pymon.analysis.model import (
     DataQuality,
@@ -17,6 +16,7 @@ from pymon.analysis.model import (
     Training,
 )
 from pymon.analysis.spans import Span
+from pymon.text import words
 
 FORMAT_VERSION = 1
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

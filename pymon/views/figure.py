@@ -58,7 +58,7 @@ class Layer:
 
 
 @dataclass(eq=False)
-class Panel:
+class FigurePanel:
     title: str
     unit: str = ""
     lines: list[Line] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Shade:
 @dataclass(eq=False)
 class Figure:
     seconds: float
-    panels: list[Panel]
+    panels: list[FigurePanel]
     shades: list[Shade] = field(default_factory=list)
     timed: bool = True
     start: float = 0.0  # The x axis runs from here to `seconds`.

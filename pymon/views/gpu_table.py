@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from pymon import words
 from pymon.analysis.findings import CHECKS
 from pymon.analysis.gpu_names import gpu_label, gpu_ranges
 from pymon.analysis.model import GpuSummary, Summary
 from pymon.analysis.spans import Span
 from pymon.arrays import known_max, known_mean, running_total
-from pymon.views.page import Column, Table
-from pymon.waiting import NOISE_PCT
+from pymon.classifiers.waiting import NOISE_PCT
+from pymon.text import words
+from pymon.views.page import Table, TableColumn
 
 Group = list[GpuSummary]
 
@@ -60,7 +60,7 @@ def group_gpus(summary: Summary) -> list[Group]:
 def table(groups: list[Group], summary: Summary, unicode: bool = True) -> Table:
     """Make a row for each group, without the columns that no GPU reported."""
     labels = [_label(group, summary) for group in groups]
-    columns = [Column("GPU", labels, is_text=True, narrowest=_LONGEST_LABEL)]
+    columns = [TableColumn("GPU", labels, is_text=True, narrowest=_LONGEST_LABEL)]
     for heading, cells in {
         "Util": [_mean(group, "util_mean_pct", words.percent) for group in groups],
         "SM": [_mean(group, "sm_active_mean_pct", words.percent) for group in groups],
@@ -69,10 +69,12 @@ def table(groups: list[Group], summary: Summary, unicode: bool = True) -> Table:
         "Temp": [_temperature(group) for group in groups],
     }.items():
         if any(cells) or heading == "Util":
-            columns.append(Column(heading, [cell or "?" for cell in cells]))
+            columns.append(TableColumn(heading, [cell or "?" for cell in cells]))
     if summary.span and any(gpu.trace for gpu in summary.gpus):
         draw = partial(_timelines, groups, summary, unicode)
-        columns.append(Column("", (), True, priority=0, narrowest=_SHORTEST_TIMELINE, fill=draw))
+        columns.append(
+            TableColumn("", (), True, priority=0, narrowest=_SHORTEST_TIMELINE, fill=draw)
+        )
     return Table(columns)
 
 

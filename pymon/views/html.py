@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
 
-from pymon.views.page import Block, Card, Code, Field, Table, Text
-from pymon.words import printable
+from pymon.text.words import printable
+from pymon.views.page import Block, Card, Code, LabelledText, Table, Text
 
 # With this Content Security Policy, the browser refuses every network request.
 _POLICY = (
@@ -62,7 +62,7 @@ def _render(block: Block | Html, heading_tag: str) -> Html:
             return element(heading_tag, text)
         case Text(text, style, lead):
             return element("p", f"{lead} {text}".strip(), class_=style) if text else Html()
-        case Field(label, text, style):
+        case LabelledText(label, text, style):
             return element("p", element("b", f"{label} "), text, class_=style)
         case Card():
             return _card(block)

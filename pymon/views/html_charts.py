@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pymon import words
 from pymon.arrays import Floats
-from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, Line, Panel
+from pymon.text import words
+from pymon.text.words import printable
+from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, FigurePanel, Line
 from pymon.views.html import Html, element, resource
 from pymon.views.idle_time import Box, colour_of, words_for
-from pymon.words import printable
 
 
 def chart(figure: Figure) -> Html:
@@ -94,7 +94,7 @@ def _chart_data(figure: Figure) -> dict[str, Any]:
         packed = {name: _packed(part, width) for name, part in parts.items() if part is not None}
         return {"label": printable(line.label), "colour": line.colour, **packed}
 
-    def panel_data(panel: Panel) -> dict[str, Any]:
+    def panel_data(panel: FigurePanel) -> dict[str, Any]:
         heat = panel.heat and {
             "labels": [printable(label) for label in panel.heat.labels],
             "cells": _packed(panel.heat.cells.ravel(), 1),

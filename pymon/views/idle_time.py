@@ -10,8 +10,8 @@ import numpy as np
 
 from pymon.analysis.model import IdleStacks, Place
 from pymon.arrays import Floats, running_total
-from pymon.frames import ACTIVITIES, Frame, library_path, own_frames, read_stack
-from pymon.views.figure import GREY, Layer, Panel
+from pymon.classifiers.frames import ACTIVITIES, Frame, library_path, own_frames, read_stack
+from pymon.views.figure import GREY, FigurePanel, Layer
 
 # The commonest activities have Okabe and Ito's colours, and the plain waits are greys and browns.
 ACTIVITY_COLOURS = {
@@ -46,7 +46,7 @@ def words_for(activity: str) -> str:
 
 def activity_panel(
     tasks: Iterable[tuple[IdleStacks, float]], seconds: float, points: int
-) -> Panel | None:
+) -> FigurePanel | None:
     """Stack the idle GPUs by activity. Each task comes with the time that is drawn at 0."""
     edges = np.linspace(0, seconds, min(points, _MOST_COLUMNS) + 1)
     spent: dict[str, Floats] = defaultdict(lambda: np.zeros(len(edges) - 1))
@@ -58,7 +58,9 @@ def activity_panel(
         for activity, gpu_s in sorted(spent.items(), key=lambda pair: -pair[1].sum())
         if gpu_s.any()
     ]
-    return Panel("Sampled idle time by activity", "GPUs idle", layers=layers) if layers else None
+    return (
+        FigurePanel("Sampled idle time by activity", "GPUs idle", layers=layers) if layers else None
+    )
 
 
 class Call(NamedTuple):

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import MaxNLocator
 
 from pymon.analysis.model import Summary
+from pymon.text.words import printable
 from pymon.views import content
-from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, Heat, Panel, Shade
-from pymon.words import printable
+from pymon.views.figure import HEAT, SHADES, UNOBSERVED, Figure, FigurePanel, Heat, Shade
 
 _WIDTH_IN, _PAGE_IN, _TITLE_IN, _LEFT_IN, _RIGHT_IN = 7.5, 10.0, 0.24, 0.85, 0.65
 _KEY_IN, _KEY_COLUMNS = 0.13, 3
@@ -110,11 +110,11 @@ def _draw(figure: Figure, summary: Summary, header: content.Header) -> Canvas:
     return canvas
 
 
-def _key_in(panel: Panel) -> float:
+def _key_in(panel: FigurePanel) -> float:
     return _KEY_IN * -(-len(panel.layers) // _KEY_COLUMNS)
 
 
-def _draw_layers(axes: Axes, panel: Panel, start: float, end: float) -> None:
+def _draw_layers(axes: Axes, panel: FigurePanel, start: float, end: float) -> None:
     if not panel.layers:
         return
     below = np.zeros_like(panel.layers[0].heights)
@@ -137,7 +137,7 @@ def _draw_layers(axes: Axes, panel: Panel, start: float, end: float) -> None:
     )
 
 
-def _draw_lines(axes: Axes, panel: Panel, unit_s: float) -> None:
+def _draw_lines(axes: Axes, panel: FigurePanel, unit_s: float) -> None:
     for line in panel.lines:
         x, colour = line.x / unit_s, line.colour
         if line.low is not None and line.high is not None:
@@ -161,7 +161,7 @@ def _draw_lines(axes: Axes, panel: Panel, unit_s: float) -> None:
         axes.set_ylim(-0.03 * top, 1.08 * top)
 
 
-def _draw_heat(axes: Axes, panel: Panel, heat: Heat, start: float, end: float) -> None:
+def _draw_heat(axes: Axes, panel: FigurePanel, heat: Heat, start: float, end: float) -> None:
     colours = LinearSegmentedColormap.from_list("heat", HEAT)
     top = panel.top or (panel.limit[1] if panel.limit else None)
     rows = len(heat.labels)

@@ -18,8 +18,8 @@ class Text(NamedTuple):
     lead: str = ""
 
 
-class Field(NamedTuple):
-    """A labelled paragraph. One without a label continues the field before it."""
+class LabelledText(NamedTuple):
+    """A labelled paragraph. One without a label continues the one before it."""
 
     label: str
     text: str
@@ -30,8 +30,8 @@ class Field(NamedTuple):
 class Card(NamedTuple):
     """A finding: a title, fields that are set off beneath it, and a link after the last."""
 
-    title: Field
-    fields: Sequence[Field]
+    title: LabelledText
+    fields: Sequence[LabelledText]
     link: str | None = None
 
 
@@ -42,7 +42,7 @@ class Code(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     """A table's column, and how it gives way if a terminal is too narrow for the table.
 
     Columns give way one by one, the lowest `priority` first, and those without one never do.
@@ -63,7 +63,7 @@ class Column:
 
 
 class Table(NamedTuple):
-    columns: Sequence[Column]
+    columns: Sequence[TableColumn]
     narrowest_gap: int = 2
 
     @classmethod
@@ -72,7 +72,7 @@ class Table(NamedTuple):
         rows = list(rows)
         return cls(
             [
-                Column(heading, [row[heading] for row in rows], not place or heading in texts)
+                TableColumn(heading, [row[heading] for row in rows], not place or heading in texts)
                 for place, heading in enumerate(rows[0])
             ]
         )
@@ -97,5 +97,5 @@ class Table(NamedTuple):
         return table
 
 
-Block = Text | Field | Card | Code | Table
+Block = Text | LabelledText | Card | Code | Table
 GAP = Text("")  # A blank line

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon import schema, words
+from pymon import schema
 from pymon.analysis.metrics import Curve
 from pymon.analysis.model import NodeUsage, Summary
 from pymon.analysis.resampling import labelled_series, means_between
@@ -18,21 +18,22 @@ from pymon.analysis.training import losses_first, read_logged
 from pymon.arrays import Floats, highest, numbers
 from pymon.errors import UsageError
 from pymon.run import Run
+from pymon.text import words
+from pymon.text.words import duration, natural_order
 from pymon.views.figure import (
     COLOURS,
     GREY,
     WHOLE_RUN,
     Buckets,
     Figure,
+    FigurePanel,
     Heat,
     Line,
-    Panel,
     Shade,
     Window,
     bucket_means,
 )
 from pymon.views.idle_time import activity_panel
-from pymon.words import duration, natural_order
 
 _MOST_LINES, _MOST_METRICS, _MOST_MARKS = 8, 12, 120
 _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS, _MOST_HEAT_CELLS = 600, 1200, 90_000
@@ -44,7 +45,7 @@ _SAME_MARK_S = 2.0  # Marks with the same text within this time are one mark, ma
 HeatRows = list[tuple[str, Floats]]
 
 
-class _Task(NamedTuple):
+class _PlottedTask(NamedTuple):
     label: str  # Empty if it is the only one
     run: Run
     summary: Summary
@@ -58,7 +59,7 @@ class _Plotted:
     def __init__(self, column: schema.Column, style: schema.Panel) -> None:
         self.style, self.columns = style, [column.name]
         self.scale, unit = (1 / 1024, "GiB") if column.unit == "MiB" else (1.0, column.unit)
-        self.panel = Panel(style.title or column.label, style.unit or unit)
+        self.panel = FigurePanel(style.title or column.label, style.unit or unit)
         self.panel.top, self.panel.from_zero = 100 if unit == "%" else None, style.from_zero
         self.rows: HeatRows = []
 
@@ -95,11 +96,13 @@ def describe_run(
     runs: Sequence[Run], summary: Summary, points: int, window: Window = WHOLE_RUN
 ) -> Figure:
     """Build a run's figure, with at most `points` in a line. An array's tasks each start at 0."""
-    tasks: list[_Task] = []
+    tasks: list[_PlottedTask] = []
     for run, own in zip(runs, summary.tasks or (summary,), strict=True):
         label = run.job.id if run.job and summary.tasks else ""
         colour = _colour(len(tasks)) if label else None
-        tasks.append(_Task(label, run, own, _origin(own if summary.is_array else summary), colour))
+        tasks.append(
+            _PlottedTask(label, run, own, _origin(own if summary.is_array else summary), colour)
+        )
     ends = [task.summary.span.end - task.origin for task in tasks if task.summary.span]
     samples = max((gpu.samples for gpu in summary.gpus), default=1)
     seconds = max(max(ends, default=0.0) or samples, 1e-3)
@@ -144,7 +147,7 @@ class _Gatherer:
         columns = min(points // 2, _MOST_HEAT_COLUMNS, _MOST_HEAT_CELLS // rows)
         self.edges = np.linspace(shown.start, shown.end, columns + 1)
 
-    def add(self, label: str, series: Series, task: _Task) -> None:
+    def add(self, label: str, series: Series, task: _PlottedTask) -> None:
         origin = task.origin
         buckets = None if self.as_heat else Buckets.of_series(series, origin, self._points)
         colour = task.colour or (_colour(self._added) if label else GREY)
@@ -169,8 +172,8 @@ class _Gatherer:
 
 
 def _gpu_panels(
-    tasks: Sequence[_Task], count: int, shown: Span, points: int, line_points: int
-) -> list[Panel]:
+    tasks: Sequence[_PlottedTask], count: int, shown: Span, points: int, line_points: int
+) -> list[FigurePanel]:
     gatherer = _Gatherer("gpu", count, shown, points, line_points)
     limits = [plotted.style.limit[1] for plotted in gatherer.plotted if plotted.style.limit]
     throttling: HeatRows = []
@@ -185,7 +188,7 @@ def _gpu_panels(
                 lows.append(_lowest_between(series, util, edges))
     ordered = [(plotted.style.order, plotted.panel) for plotted in gatherer.finish()]
     if throttling:
-        panel = Panel("Throttling", "% of time", heat=_heat(throttling), top=100)
+        panel = FigurePanel("Throttling", "% of time", heat=_heat(throttling), top=100)
         ordered.append((_THROTTLING_ORDER, panel))
     if lows:
         rows = next(plotted.rows for plotted in gatherer.plotted if "util_pct" in plotted.columns)
@@ -194,8 +197,12 @@ def _gpu_panels(
 
 
 def _host_panels(
-    tasks: Sequence[_Task], nodes: Sequence[NodeUsage], shown: Span, points: int, line_points: int
-) -> list[Panel]:
+    tasks: Sequence[_PlottedTask],
+    nodes: Sequence[NodeUsage],
+    shown: Span,
+    points: int,
+    line_points: int,
+) -> list[FigurePanel]:
     gatherer = _Gatherer("host", len(nodes), shown, points, line_points)
     for task in tasks:
         for name, series in labelled_series(task.run, "host"):
@@ -208,19 +215,19 @@ def _host_panels(
     return [plotted.panel for plotted in gatherer.finish()]
 
 
-def _add_training_panels(figure: Figure, tasks: Sequence[_Task], points: int) -> None:
-    panels: dict[str | None, Panel] = {}
+def _add_training_panels(figure: Figure, tasks: Sequence[_PlottedTask], points: int) -> None:
+    panels: dict[str | None, FigurePanel] = {}
     left_out: set[str] = set()
     for label, run, summary, origin, colour in tasks:
         curves, steps = read_logged(run)
         drawn = []
         if steps:
-            panel = panels.setdefault(None, Panel("Time per step", "s"))
+            panel = panels.setdefault(None, FigurePanel("Time per step", "s"))
             drawn.append((panel, steps.end, (steps.end - steps.start) / steps.taken))
         known = [name for name, curve in curves.items() if highest(curve.values) is not None]
         new = [name for name in known if name not in panels]
         for name in losses_first(new, _MOST_METRICS - len(panels.keys() - {None})):
-            panels[name] = Panel(name, from_zero=False)
+            panels[name] = FigurePanel(name, from_zero=False)
         left_out.update(new - panels.keys())
         drawn += [(panels[name], *curves[name][:2]) for name in known if name in panels]
         restarts = [attempt.span.start - origin for attempt in summary.attempts[1:]]
@@ -237,7 +244,7 @@ def _add_training_panels(figure: Figure, tasks: Sequence[_Task], points: int) ->
         )
 
 
-def _add_line_by_step(panel: Panel, curve: Curve, label: str) -> None:
+def _add_line_by_step(panel: FigurePanel, curve: Curve, label: str) -> None:
     """Draw the panel's newest line again against its steps, unless they keep falling back."""
     known = ~np.isnan(curve.step)
     steps, values = curve.step[known], curve.values[known]
@@ -252,12 +259,12 @@ def _mean_line(label: str, colour: str, rows: HeatRows, edges: Floats) -> Line:
     return Line(label, colour, (edges[:-1] + edges[1:]) / 2, mean)
 
 
-def _overall_utilisation(rows: HeatRows, lows: list[Floats], edges: Floats) -> Panel:
+def _overall_utilisation(rows: HeatRows, lows: list[Floats], edges: Floats) -> FigurePanel:
     """Draw the mean and range of all GPUs, to show the short dips that a heat map averages out."""
     line, cells = _mean_line("", COLOURS[0], rows, edges), [row for _, row in rows]
     low = np.where(np.isnan(line.mean), np.nan, np.fmin.reduce([*lows, *cells]))
     line = replace(line, low=low, high=np.fmax.reduce(cells))
-    return Panel(f"Utilisation of all {len(rows)} GPUs: mean and range", "%", [line], top=100)
+    return FigurePanel(f"Utilisation of all {len(rows)} GPUs: mean and range", "%", [line], top=100)
 
 
 def _lowest_between(series: Series, values: Floats, edges: Floats) -> Floats:
@@ -343,7 +350,9 @@ def describe_overlay(compared: Sequence[tuple[str, Sequence[Run], Summary]]) -> 
             plotted.panel.title += f", mean of the {members}"
         figure.panels += [plotted.panel for plotted in chosen if plotted.panel.lines]
     first_tasks = [
-        _Task(label, runs[0], (summary.tasks or (summary,))[0], _origin(summary), _colour(number))
+        _PlottedTask(
+            label, runs[0], (summary.tasks or (summary,))[0], _origin(summary), _colour(number)
+        )
         for number, (label, runs, summary) in enumerate(compared)
     ]
     _add_training_panels(figure, first_tasks, _OVERLAY_POINTS)

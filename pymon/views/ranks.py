@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pymon import words
-from pymon.frames import ACTIVITIES
+from pymon.classifiers.frames import ACTIVITIES
 from pymon.live.whereabouts import Sighting
-from pymon.views.page import Block, Field, Text
+from pymon.text import words
+from pymon.views.page import Block, LabelledText, Text
 from pymon.views.terminal import LABEL_WIDTH, Terminal
 
 _MOST_PLACES = 8
@@ -44,7 +44,9 @@ def places(
         who = terminal.shortened(_who(group, numbered), max(width - len(ending), 12))
         is_odd = len(group) == 1 and len(commonest) > max(len(ranks) / 2, 1)
         label = "Now" if group is commonest else ""
-        yield Field(label, terminal.shortened(who + ending, width), "doubt" if is_odd else "")
+        yield LabelledText(
+            label, terminal.shortened(who + ending, width), "doubt" if is_odd else ""
+        )
         if seen.reading:
             frame, inside = seen.reading[:2]
             place = f"{frame}, inside {inside}" if inside else str(frame)
@@ -52,7 +54,7 @@ def places(
             yield Text(terminal.shortened(place, width - 2), lead=" " * (LABEL_WIDTH + 2))
     if rest := groups[len(shown) :]:
         elsewhere = words.count(len(rest), "other place")
-        yield Field("", f"{sum(map(len, rest))} more at {elsewhere}", "quiet")
+        yield LabelledText("", f"{sum(map(len, rest))} more at {elsewhere}", "quiet")
 
 
 def _state(state: str | None) -> str:

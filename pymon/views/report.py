@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from pymon import words
 from pymon.analysis.findings.where import FEW_SAMPLES
 from pymon.analysis.model import Place, Summary
-from pymon.frames import Frame
+from pymon.classifiers.frames import Frame
 from pymon.run import Run
+from pymon.text import words
+from pymon.text.words import printable
 from pymon.views import content, gpu_table, html, html_charts, idle_time
 from pymon.views import summary as sections
 from pymon.views.figure import WHOLE_RUN, Figure, Shade, Window
@@ -17,7 +18,6 @@ from pymon.views.html import Html, element
 from pymon.views.page import Block, Table, Text
 from pymon.views.panels import describe_run
 from pymon.views.trace import NAME_NOISE
-from pymon.words import printable
 
 KINDS = ("html", "png", "svg", "pdf")
 _HTML_POINTS, _IMAGE_POINTS = 2400, 350

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from pymon import words
 from pymon.analysis.model import Finding, Summary
+from pymon.text import words
 from pymon.views import content, gpu_table
-from pymon.views.page import GAP, Block, Card, Code, Field, Style, Text
+from pymon.views.page import GAP, Block, Card, Code, LabelledText, Style, Text
 from pymon.views.terminal import Terminal
 
 _MOST_FINDINGS = 3
@@ -24,7 +24,7 @@ def page(summary: Summary, everything: bool = False, unicode: bool = True) -> It
     yield from _gpus(summary, everything, unicode)
     yield GAP
     if hours := content.hours(summary):
-        yield Field("Time", str(hours))
+        yield LabelledText("Time", str(hours))
     yield from content.idle_places(summary, everything)
     yield from content.resources(summary)
     yield from findings(summary, everything)
@@ -40,15 +40,15 @@ def header(summary: Summary, every_attempt: bool = False) -> Iterator[Block]:
     yield from (Text(text, lead=f"  {number:<4}") for number, text in attempts)
 
 
-def verdict(summary: Summary) -> Field:
-    return Field("Verdict", content.verdict(summary), _VERDICT_STYLES[summary.verdict])
+def verdict(summary: Summary) -> LabelledText:
+    return LabelledText("Verdict", content.verdict(summary), _VERDICT_STYLES[summary.verdict])
 
 
 def findings(summary: Summary, every_finding: bool) -> Iterator[Block]:
     in_full = summary.findings if every_finding else summary.findings[:_MOST_FINDINGS]
     yield from (_card(finding, summary) for finding in in_full)
     if rest := summary.findings[len(in_full) :]:
-        yield Field("Also", f"{'. '.join(map(content.titled, rest))}. See --all.")
+        yield LabelledText("Also", f"{'. '.join(map(content.titled, rest))}. See --all.")
 
 
 def sbatch_lines(summary: Summary) -> Iterator[Block]:
@@ -67,15 +67,15 @@ def _card(finding: Finding, summary: Summary) -> Card:
     texts = {"Seen": finding.evidence, "Where": finding.where_text, "Do": advice}
     label_style: Style = "bad" if finding.severity == "problem" else "doubt"
     return Card(
-        Field(finding.severity.capitalize(), title, "strong", label_style),
-        [Field(label, text) for label, text in texts.items() if text],
+        LabelledText(finding.severity.capitalize(), title, "strong", label_style),
+        [LabelledText(label, text) for label, text in texts.items() if text],
         finding.link,
     )
 
 
 def _gpus(summary: Summary, every_gpu: bool, unicode: bool) -> Iterator[Block]:
     if not summary.gpus:
-        yield Field("GPUs", _why_no_gpus(summary))
+        yield LabelledText("GPUs", _why_no_gpus(summary))
         return
     groups = [[gpu] for gpu in summary.gpus] if every_gpu else gpu_table.group_gpus(summary)
     yield gpu_table.table(groups, summary, unicode)

@@ -13,8 +13,8 @@ from rich import text as rich_text
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
-from pymon.views.page import Block, Card, Code, Column, Field, Style, Table, Text
-from pymon.words import printable
+from pymon.text.words import printable
+from pymon.views.page import Block, Card, Code, LabelledText, Style, Table, TableColumn, Text
 
 NARROWEST = 60
 LABEL_WIDTH = 10
@@ -75,7 +75,7 @@ class Terminal:
         match block:
             case Text(text, style, lead):
                 yield from self._wrapped(text, style, lead)
-            case Field(label, text, style, label_style):
+            case LabelledText(label, text, style, label_style):
                 yield from self._wrapped(text, style, label.ljust(LABEL_WIDTH), label_style)
             case Card(title, fields, link):
                 yield ""
@@ -106,13 +106,13 @@ class Terminal:
         return f"\x1b[{_ANSI[style]}m{text}\x1b[0m" if self.color and style and text else text
 
 
-class _Layout:
+class _FittedTable:
     """Lays out a table after some of its columns have given way."""
 
-    def __init__(self, table: Table, given_way: Sequence[Column], terminal: Terminal) -> None:
+    def __init__(self, table: Table, given_way: Sequence[TableColumn], terminal: Terminal) -> None:
         self._terminal = terminal
-        self._columns: list[Column] = []
-        self._folded: list[Column] = []
+        self._columns: list[TableColumn] = []
+        self._folded: list[TableColumn] = []
         self.keys: list[str] = []
         for column in table.columns:
             if not any(column is other for other in given_way):
@@ -153,7 +153,7 @@ class _Layout:
             widths[place] = min(wanted, widths[place] + max(self._spare(widths), 0))
         return widths
 
-    def _padded(self, column: Column, width: int) -> Iterator[str]:
+    def _padded(self, column: TableColumn, width: int) -> Iterator[str]:
         for cell in column.fill(width) if column.fill else [column.heading, *column.cells]:
             text = self._terminal.shortened(cell, width, column.keeps_start)
             space = " " * (width - cell_len(text))
@@ -169,7 +169,7 @@ class _Layout:
             line += pair
         yield line
 
-    def _numbered(self, column: Column) -> Column:
+    def _numbered(self, column: TableColumn) -> TableColumn:
         """Replace each cell that is wider than the heading with a number, and note the key."""
         counts = Counter(cell for cell in column.cells if len(cell) > len(column.heading))
         marks = {cell: f"[{n}]" for n, (cell, _) in enumerate(counts.most_common(), 1)}
@@ -178,18 +178,18 @@ class _Layout:
         return replace(column, cells=[marks.get(cell, cell) for cell in column.cells])
 
 
-def _fitted(table: Table, terminal: Terminal) -> _Layout:
+def _fitted(table: Table, terminal: Terminal) -> _FittedTable:
     """Let columns give way until the table fits. Then bring back those that there is room for."""
 
-    def prepared(column: Column) -> Column:
+    def prepared(column: TableColumn) -> TableColumn:
         heading, *cells = (
             terminal.shortened(text, column.widest) if column.widest else terminal.escaped(text)
             for text in (column.heading, *column.cells)
         )
         return replace(column, heading=heading, cells=cells)
 
-    def layout(priorities: set[int]) -> _Layout:
-        return _Layout(table, [c for c in table.columns if c.priority in priorities], terminal)
+    def layout(priorities: set[int]) -> _FittedTable:
+        return _FittedTable(table, [c for c in table.columns if c.priority in priorities], terminal)
 
     table = table._replace(columns=[*map(prepared, table.columns)])
     given_way: set[int] = set()

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import starmap
 
-from pymon import words
 from pymon.live.recent import RecentGpu
 from pymon.live.running import Snapshot
 from pymon.live.standing import RunningJob
+from pymon.text import words
 from pymon.views.page import GAP, Block, Table, Text
 from pymon.views.screen import live_screen
 from pymon.views.terminal import Terminal

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from pymon import words
+from pymon.text import words
+from pymon.text.words import step_time
 from pymon.traces.advice import (
     PART_NAMES,
-    Advice,
+    TraceAdvice,
     about_ranks,
     advise,
     advise_ranks,
@@ -19,9 +20,8 @@ from pymon.traces.advice import (
 from pymon.traces.model import Split, Total, Trace
 from pymon.traces.ranks import Ranks, communication_s, compare
 from pymon.views.document import FORMAT_VERSION, Json, iso_time
-from pymon.views.page import GAP, Block, Field, Table, Text
+from pymon.views.page import GAP, Block, LabelledText, Table, Text
 from pymon.views.terminal import Terminal
-from pymon.words import step_time
 
 _MOST_RANKS, _NARROWEST_NAME = 8, 8
 NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
@@ -45,7 +45,7 @@ def _ranks_page(ranks: Ranks, files: int, limit: int) -> Iterator[Block]:
     if len(ranks.traces) < files:
         title += f", of which each rank's latest is compared ({len(ranks.traces)})"
     yield Text(title, "heading")
-    yield from (Field("Ranks", about_ranks(ranks), "bad" if ranks.slow else ""), GAP)
+    yield from (LabelledText("Ranks", about_ranks(ranks), "bad" if ranks.slow else ""), GAP)
     shown = ranks.traces[: max(limit, _MOST_RANKS) if limit else None]
     parent = os.path.commonpath([trace.path.absolute().parent for trace in ranks.traces])
     table = Table.of_rows(_rank_cells(trace, parent) for trace in shown)
@@ -66,13 +66,17 @@ def _rank_cells(trace: Trace, parent: str) -> dict[str, str]:
     }
 
 
-def _trace_page(trace: Trace, advice: Advice, limit: int) -> Iterator[Block]:
+def _trace_page(trace: Trace, advice: TraceAdvice, limit: int) -> Iterator[Block]:
     yield from (Text(f"Trace {trace.path.name}", "heading"), Text(_details(trace)), GAP)
-    yield from (Field("Verdict", advice.verdict, "strong"), Field("Do", advice.change), GAP)
+    yield from (
+        LabelledText("Verdict", advice.verdict, "strong"),
+        LabelledText("Do", advice.change),
+        GAP,
+    )
     if trace.split:
         yield from _split(trace, trace.split)
     if trace.loader_wait_s is not None:
-        yield Field("Loader", _loader(trace, trace.loader_wait_s))
+        yield LabelledText("Loader", _loader(trace, trace.loader_wait_s))
     kernels_s = sum(kernel.total_s for kernel in trace.kernels)
     if trace.kernels:
         launching = [operator for operator in trace.operators if operator.gpu_s]
@@ -95,18 +99,18 @@ def _details(trace: Trace) -> str:
     return ", ".join(parts)
 
 
-def _split(trace: Trace, split: Split) -> Iterator[Field]:
+def _split(trace: Trace, split: Split) -> Iterator[LabelledText]:
     gpus = len(trace.gpu_busy_s)
     busy_pct = percent_in(trace, split, "compute", "communication")
     text = f"{trace.kernel_count:,} ran, for {busy_pct} of the time"
     busy = sorted(trace.gpu_busy_s.values())
     low, high = (percent(busy_s / trace.duration_s) for busy_s in (busy[0], busy[-1]))
-    yield Field("Kernels", text if low == high else f"{text} (from {low} to {high}, by GPU)")
+    yield LabelledText("Kernels", text if low == high else f"{text} (from {low} to {high}, by GPU)")
     label = "Time" if gpus == 1 else "Per GPU"
     for part, time_s in split._asdict().items():
         if time_s:
             figures = f"{percent_in(trace, split, part):>4}{step_time(time_s / gpus):>9}"
-            yield Field(label, f"{figures}  {PART_NAMES[part]}")
+            yield LabelledText(label, f"{figures}  {PART_NAMES[part]}")
             label = ""
 
 

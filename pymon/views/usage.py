@@ -6,15 +6,15 @@ from datetime import datetime
 
 import pyarrow as pa
 
-from pymon import words
 from pymon.analysis.model import GpuHours
 from pymon.arrays import text_array
+from pymon.text import words
 from pymon.usage.records import LOST_PARTS, PARTS
 from pymon.usage.totals import Row, Usage, key_of
 from pymon.views import html
 from pymon.views.content import PART_NAMES
 from pymon.views.document import iso_time
-from pymon.views.page import GAP, Block, Column, Field, Table, Text
+from pymon.views.page import GAP, Block, LabelledText, Table, TableColumn, Text
 from pymon.views.terminal import Terminal
 
 _WORST_IN_TEXT = 5
@@ -81,7 +81,7 @@ def to_html(usage: Usage, title: str | None = None) -> str:
         return html.hours_bar(shares, "hours in-table")
 
     def with_bars(rows: list[Row], by: str) -> Table:
-        bars = Column("Where the hours went", [*map(bar, rows)])
+        bars = TableColumn("Where the hours went", [*map(bar, rows)])
         return Table([*_table(rows, by, with_users=True).columns, bars])
 
     blocks: list[Block | html.Html] = [*_overview(usage)]
@@ -129,24 +129,26 @@ def _title(usage: Usage) -> str:
     return f"{whose} that ended from {since} to {until}{part}"
 
 
-def _overview(usage: Usage) -> Iterator[Field]:
+def _overview(usage: Usage) -> Iterator[LabelledText]:
     total = usage.total
     used = f"{words.amount(total['gpu_hours'])} GPU-hours in {words.count(total['jobs'], 'job')}"
     if total["energy_kwh"] is not None:
         used += f", {words.energy(1000 * total['energy_kwh'])}"
     if total["unobserved_gpu_hours"] > 0.01 * total["gpu_hours"]:
         used += f"; {words.amount(total['unobserved_gpu_hours'])} of them unobserved"
-    yield Field("Recorded", used)
+    yield LabelledText("Recorded", used)
     if total["lost_gpu_hours"] is not None:
         parts = sorted((total[f"{part}_gpu_hours"], PART_NAMES[part]) for part in LOST_PARTS)
         lost = f"{words.amount(total['lost_gpu_hours'])} ({_lost_share(total)} of observed)"
         why = ", ".join(f"{words.amount(hours)} {name}" for hours, name in parts[::-1] if hours)
-        yield Field("Lost", ": ".join(filter(None, [lost, why])))
+        yield LabelledText("Lost", ": ".join(filter(None, [lost, why])))
     if missed := usage.unmonitored:
         readable = " that you can read" if usage.gathered.skipped.get("private") else ""
         text = f"{words.amount(missed['gpu_hours'])} more GPU-hours went unmonitored, by sacct: "
         text += f"no recording{readable} of {words.count(missed['jobs'], 'job')}"
-        yield Field("Missed", text if missed["jobs"] else "None: sacct knows of no other GPU job")
+        yield LabelledText(
+            "Missed", text if missed["jobs"] else "None: sacct knows of no other GPU job"
+        )
 
 
 def _table(rows: list[Row], by: str, with_users: bool) -> Table:

@@ -9,20 +9,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from pymon import schema, words
+from pymon import schema
 from pymon.analysis.model import Summary
 from pymon.analysis.rules import Rules
 from pymon.arrays import known_max, known_mean
-from pymon.live.following import POLL_S, Follower, LiveJob, LiveNode, Row, plain_rows
+from pymon.live.following import POLL_S, JobFollower, LiveJob, LiveNode, Row, plain_rows
+from pymon.text import words
+from pymon.text.words import printable
 from pymon.views import content
 from pymon.views.document import iso_time
 from pymon.views.gpu_table import bars
-from pymon.views.page import GAP, Block, Column, Field, Table, Text
+from pymon.views.page import GAP, Block, LabelledText, Table, TableColumn, Text
 from pymon.views.ranks import Rank, places
 from pymon.views.screen import live_screen
 from pymon.views.summary import header, verdict
 from pymon.views.terminal import Terminal
-from pymon.words import printable
 
 _MOST_FINDINGS, _MOST_METRICS = 3, 6
 _LEAST_RANK_LINES = 5  # Room for two places: most ranks', and the odd one's
@@ -60,7 +61,7 @@ _BY_UNIT: dict[str, Callable[[Any], str]] = {
 }
 
 
-def print_samples(follower: Follower, as_json: bool, from_now: bool) -> None:
+def print_samples(follower: JobFollower, as_json: bool, from_now: bool) -> None:
     """Print each new row until the job ends, and a line when it waits or a node goes quiet."""
     reported: dict[object, bool] = {}
 
@@ -120,7 +121,7 @@ def _row_text(table: str, job_id: str | None, row: Row) -> str:
     return printable(" ".join([row["time"] or "-", job_id or "-", table, where or "-", *cells]))
 
 
-def show_screen(follower: Follower, rules: Rules) -> bool:
+def show_screen(follower: JobFollower, rules: Rules) -> bool:
     """Redraw the terminal until the job ends, and then return True; or until `q` is pressed."""
     follower.catch_up()  # Before the screen is cleared, so that an error stays visible
     if follower.ended:
@@ -181,7 +182,7 @@ def frame(
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     """Make a table of a label, figures and a last column of text."""
-    labels, *figures, last = map(Column, headings, zip(*rows, strict=True))
+    labels, *figures, last = map(TableColumn, headings, zip(*rows, strict=True))
     labels = replace(labels, is_text=True, narrowest=_NARROWEST_LABEL)
     return Table([labels, *figures, replace(last, is_text=True)])
 
@@ -193,12 +194,12 @@ def _so_far(jobs: Sequence[LiveJob], summary: Summary, terminal: Terminal, room:
         # The verdict already has the title of the first problem.
         is_verdict = finding is summary.findings[0] and finding.severity == "problem"
         text = finding.evidence if is_verdict else f"{content.titled(finding)}."
-        fields.append(Field(finding.severity.capitalize(), text))
+        fields.append(LabelledText(finding.severity.capitalize(), text))
         if finding.where_text and finding is summary.findings[0]:
-            fields.append(Field("Where", finding.where_text))
+            fields.append(LabelledText("Where", finding.where_text))
 
     logged = _logged(jobs[0]) if len(jobs) == 1 else ""
-    always = [Field("Training", logged), verdict(summary)] if logged else [verdict(summary)]
+    always = [LabelledText("Training", logged), verdict(summary)] if logged else [verdict(summary)]
 
     def lines(count: int) -> list[str]:
         has_more = count < len(fields) or len(summary.findings) > _MOST_FINDINGS
@@ -234,7 +235,7 @@ def _gpu_table(nodes: Sequence[tuple[str, LiveNode, float | None]], unicode: boo
         return ["Recent", *(bars(history[-width:], unicode) for history in histories)]
 
     table = _table(["GPU", *(column.heading for column in _GPU_METRICS), "Processes"], cells)
-    return Table([*table.columns, Column("", (), True, priority=0, narrowest=6, fill=recent)])
+    return Table([*table.columns, TableColumn("", (), True, priority=0, narrowest=6, fill=recent)])
 
 
 def _gpu_cells(row: Row, node: LiveNode) -> Iterator[str]:

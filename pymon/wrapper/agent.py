@@ -16,15 +16,15 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pymon import procfs
-from pymon.cgroups import find_job_cgroup
 from pymon.config import load_config
-from pymon.number_text import whole_number
 from pymon.recording import files, inbox, layout, spool
 from pymon.recording.journal import escape
 from pymon.recording.launch import Launch, Notice
 from pymon.slurm import commands, environment, queries
 from pymon.slurm.conf import SlurmConf
+from pymon.system import procfs
+from pymon.system.cgroups import find_job_cgroup
+from pymon.text.number_text import whole_number
 from pymon.wrapper import command, kernel
 from pymon.wrapper.children import changed_children
 from pymon.wrapper.recorder import Recorder

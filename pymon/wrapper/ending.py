@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Collection
 
-from pymon import procfs
+from pymon.system import procfs
 
 _GRACE_S = 30.0  # Slurm's default KillWait
 _POLL_EVERY_S = 0.1

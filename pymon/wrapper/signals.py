@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from pymon import procfs
+from pymon.system import procfs
 from pymon.wrapper import kernel
 
 _JOB_CONTROL_STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}

@@ -15,10 +15,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pymon import procfs
 from pymon.errors import PymonError
 from pymon.recording.launch import Launch, python_command_line
 from pymon.slurm import commands
+from pymon.system import procfs
 from pymon.wrapper import agent, command, keeper, kernel
 from pymon.wrapper.children import must_quit
 

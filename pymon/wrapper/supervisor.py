@@ -29,7 +29,7 @@ from pymon.wrapper.whole_job import hold_for_command
 _POLL_EVERY_S = 1
 
 
-class _Listener:
+class _NoticeRelay:
     """Passes on what a recorder or an agent says, and notes when the guard asks to cancel."""
 
     cancel_asked = False
@@ -81,7 +81,7 @@ def main(request_descriptor: int) -> NoReturn:
     ignored = command.ignored_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     kernel.adopt_orphans()
-    listener, config = _Listener(), recording.users_config()
+    listener, config = _NoticeRelay(), recording.users_config()
     root, name, program = map(os.fsdecode, (root, name, arguments[0]))
     run = None
     try:
@@ -125,7 +125,7 @@ def _begin(
     root: str,
     options: recording.Options,
     config: Config,
-    listener: _Listener,
+    listener: _NoticeRelay,
 ) -> Recorder | Hold | None:
     launch, problems = recording.plan(root, options, config, environment.job_id())
     for problem in problems:
@@ -138,7 +138,9 @@ def _begin(
     return hold or _begin_alone(launch, name or short_name, config, listener)
 
 
-def _begin_alone(wanted: Launch, name: str, config: Config, listener: _Listener) -> Recorder | None:
+def _begin_alone(
+    wanted: Launch, name: str, config: Config, listener: _NoticeRelay
+) -> Recorder | None:
     """Prepare to record the command's own processes and GPUs, on this machine."""
     if (wanted.idle or "").endswith(",cancel") and environment.has_other_ranks():
         wanted = wanted._replace(idle=(wanted.idle or "").removesuffix(",cancel"))
@@ -164,7 +166,7 @@ def _wait_for_command(
     command_pid: int,
     relay: SignalRelay,
     run: Recorder | Hold | None,
-    listener: _Listener,
+    listener: _NoticeRelay,
     probe: SignalProbe,
 ) -> int:
     """Relay signals and tend the recording until the command ends. Return its wait status."""

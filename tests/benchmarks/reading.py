@@ -12,7 +12,7 @@ import pyarrow as pa
 from pymon.arrays import conform
 from pymon.recording.journal import SharedJournal
 from pymon.store import seal_folder
-from pymon.store.parquet import ROW_GROUP_ROWS, Writer
+from pymon.store.parquet import ROW_GROUP_ROWS, TableWriter
 from pymon.training import lines
 from tests.benchmarks.measuring import PYMON, report
 from tests.unit.analysis.made_runs import START
@@ -77,7 +77,7 @@ def recording(root, nodes, gpus, seconds):
         for table, rows in tables.items():
             (made.path / table).mkdir(exist_ok=True)
             with (made.path / table / f"{stream}.parquet").open("wb") as file:
-                writer = Writer(file, table)
+                writer = TableWriter(file, table)
                 for first in range(0, len(rows), ROW_GROUP_ROWS):
                     part = rows.slice(first, ROW_GROUP_ROWS)
                     part = part.set_column(1, "node", pa.repeat(node, len(part)))
@@ -223,7 +223,7 @@ def many_metrics(bench):
     folder = recording(bench.scratch, 1, 8, hours * 3600)
     (folder / "metrics").mkdir()
     with (folder / "metrics/node1.0.0.parquet").open("wb") as file:
-        writer = Writer(file, "metrics")
+        writer = TableWriter(file, "metrics")
         for first in range(0, hours * 3600, 1800):
             row = np.arange(first * 80, (first + 1800) * 80)
             step, rank, name = row // 80, row // 10 % 8, row % 10

@@ -8,10 +8,10 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pymon import procfs
 from pymon.config import Config, host_name
 from pymon.recording import spool
 from pymon.recording.launch import Launch
+from pymon.system import procfs
 from tests import simulator
 from tests.benchmarks.measuring import report
 from tests.unit.courier.plugin import Courier

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pymon import waiting
 from pymon.analysis.thresholds import Thresholds
+from pymon.classifiers import waiting
 from pymon.live.running import RunningJobs
 from pymon.sampler.guard.spells import Spells
 from pymon.sampler.source import Tick

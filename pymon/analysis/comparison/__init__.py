@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pymon import words
 from pymon.analysis.comparison.ranking import Order, order_by, ranked
 from pymon.analysis.comparison.rows import Compared, compare, last_values, loss_name, speeds_of
 from pymon.analysis.model import Summary
 from pymon.analysis.settings import differing
 from pymon.analysis.throughput import Throughput, likely_rate, throughput_of, unit_of
 from pymon.errors import UsageError
+from pymon.text import words
 
 _WORK_PER_STEP = re.compile(r"batch|^bsz?$|seq.?len|accum", re.IGNORECASE)
 

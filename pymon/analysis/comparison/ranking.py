@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pymon.analysis.comparison.rows import Compared
 from pymon.errors import UsageError
-from pymon.words import listing, natural_order
+from pymon.text.words import listing, natural_order
 
 # Short names for the columns of a sweep's table. Each key of the JSON works too.
 _COLUMNS = {

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from pymon import words
 from pymon.analysis.findings import (
     hardware,
     high_utilisation,
@@ -21,11 +20,12 @@ from pymon.analysis.findings import (
     tuning,
 )
 from pymon.analysis.findings.case import FAILURES, Case, Check
-from pymon.analysis.first_look import first_look
+from pymon.analysis.findings.first_look import first_look
 from pymon.analysis.idle_time import merge_places
 from pymon.analysis.model import Finding, Summary
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import known_sum
+from pymon.text import words
 
 # By code, in the order in which they run. `requests` is last: it depends on the other findings.
 CHECKS = {

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
-from pymon import words
 from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.gpu_names import gpu_names
 from pymon.analysis.host import NodeHistory
@@ -15,6 +14,7 @@ from pymon.analysis.profile import Profile
 from pymon.analysis.spans import Label, Span, united
 from pymon.analysis.thresholds import Thresholds
 from pymon.arrays import Floats, known_median
+from pymon.text import words
 
 _ALIKE = 0.9  # The worst GPU's figure also describes those that reach this share of it.
 _CLOSE_PCT = 10.0  # Percentages that spread further than this are given as a range.

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymon import frames, words
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, most_at_once
 from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.model import NodeUsage, Option
 from pymon.analysis.spans import Spans
 from pymon.analysis.stacks import ThreadState
+from pymon.classifiers import frames
+from pymon.text import words
 
 _FEWEST_STATES = 3
 _MOSTLY, _OFTEN = 0.7, 0.4  # Shares of the samples
@@ -114,7 +115,7 @@ def _common_function(where: Whereabouts) -> str:
     return f"{name} in {file.rpartition('/')[2]}"
 
 
-def _loader_advice(case: Case, where: Whereabouts, reading: frames.Reading) -> Advice:
+def _loader_advice(case: Case, where: Whereabouts, reading: frames.StackMeaning) -> Advice:
     details = Counter(charge.spot.reading.detail for charge in where.charges_of("loading_data"))
     [(detail, _)] = details.most_common(1)
     if detail == frames.EPOCH_START:
@@ -180,7 +181,7 @@ def _by_workers(case: Case, where: Whereabouts) -> Advice | None:
     return Advice(text, options=options, is_about_data=True)
 
 
-def _workers_line(readings: Sequence[frames.Reading]) -> str:
+def _workers_line(readings: Sequence[frames.StackMeaning]) -> str:
     """Say ` in data.py:88 decode`, if one function has most of the workers' samples."""
     functions = Counter(reading.frame[:2] for reading in readings).most_common(1)
     if not functions or functions[0][1] < _OFTEN * len(readings):

@@ -7,7 +7,6 @@ this lists the likely causes with a check for each, and lets one lead only where
 from collections import Counter
 from collections.abc import Sequence
 
-from pymon import words
 from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, most_at_once
 from pymon.analysis.findings.causes import Advice
@@ -16,6 +15,7 @@ from pymon.analysis.labelling import NEAR_ZERO_PCT
 from pymon.analysis.profile import Profile
 from pymon.analysis.spans import Label
 from pymon.arrays import known_median
+from pymon.text import words
 
 _NEARLY_IDLE_PCT = 3.0
 # Near-zeros are frequent if there are this many, in this share of the time.

@@ -2,7 +2,6 @@
 
 import math
 
-from pymon import words
 from pymon.analysis import silences
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, Result, any_of, check, columns, long_run
@@ -11,6 +10,7 @@ from pymon.analysis.model import Event
 from pymon.analysis.profile import Profile
 from pymon.analysis.sensors import BRAKE, HEAT, POWER_CAP, STUCK, Slowdown
 from pymon.arrays import known_max, known_sum
+from pymon.text import words
 
 # From NVIDIA's Xid catalogue, docs.nvidia.com/deploy/xid-errors. Any other Xid counts as a fault.
 # The catalogue says to check the program first, or that these follow from the program's end.

@@ -6,7 +6,6 @@ from statistics import median_high
 
 import numpy as np
 
-from pymon import words
 from pymon.analysis.findings import causes
 from pymon.analysis.findings.case import Case, Result, any_of, check, columns, long_run, typical_pct
 from pymon.analysis.profile import Busy, Profile, holds_as_much
@@ -14,6 +13,7 @@ from pymon.analysis.sensors import BRAKE, HEAT, STUCK
 from pymon.analysis.spans import IDLE_DIPS, Label, Shape, Span, Spans
 from pymon.analysis.spinning import SpinSigns
 from pymon.arrays import known_median
+from pymon.text import words
 
 # A GPU is compared with its peers only if it worked at this level, for this share of its time.
 _PEER_UTIL_PCT, _PEER_BUSY_SHARE = 50.0, 0.1

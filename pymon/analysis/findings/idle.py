@@ -1,6 +1,5 @@
 """Findings about GPUs that were allocated and given nothing to do."""
 
-from pymon import words
 from pymon.analysis.allocation import CONTEXT_MIB
 from pymon.analysis.findings import causes, sbatch
 from pymon.analysis.findings.case import Case, Result, check, long_run, most_at_once, utilisation
@@ -9,8 +8,9 @@ from pymon.analysis.gpu_names import gpu_names
 from pymon.analysis.model import Option
 from pymon.analysis.profile import Profile, holds_as_much
 from pymon.analysis.spans import Label, Spans
-from pymon.frames import ACTIVITIES
-from pymon.waiting import NOISE_PCT
+from pymon.classifiers.frames import ACTIVITIES
+from pymon.classifiers.waiting import NOISE_PCT
+from pymon.text import words
 
 _SHORTEST_UNUSED_S = 10.0  # A GPU that was observed for less may just not have started.
 _LEAST_HELD_MIB = 100  # Less memory than this is the driver's own, and is not mentioned.

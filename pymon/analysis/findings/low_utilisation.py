@@ -5,7 +5,6 @@
 
 from dataclasses import dataclass, field, replace
 
-from pymon import words
 from pymon.analysis.findings import causes, guesses
 from pymon.analysis.findings.case import Case, Result, check, far_apart, long_run, typical_pct
 from pymon.analysis.findings.causes import Advice
@@ -20,6 +19,7 @@ from pymon.analysis.findings.where import Whereabouts
 from pymon.analysis.profile import Profile
 from pymon.analysis.spans import Label, Spans
 from pymon.arrays import known_median
+from pymon.text import words
 
 _RESOLVED_INTERVALS = 2.5  # The samples do not show the true length of a shorter dip.
 _ALIKE = 0.25  # Dips have "about" one length if it is within this share of their mean.

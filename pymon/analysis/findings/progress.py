@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pymon import words
 from pymon.analysis.findings.case import Case, Result, check
 from pymon.analysis.spans import Span
+from pymon.text import words
 
 
 def _global_steps(case: Case) -> bool:

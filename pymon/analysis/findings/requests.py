@@ -6,10 +6,10 @@ These cost queue time and fair share rather than GPU-hours, so they are always n
 import math
 from functools import partial
 
-from pymon import words
 from pymon.analysis.findings import sbatch
 from pymon.analysis.findings.case import Case, Result, check
 from pymon.analysis.host import PEAK_TIME_SHARE
+from pymon.text import words
 
 _LEAST_OBSERVED = 0.8  # Of the run time. With less, the job's peak may have been missed.
 _SAMPLER_MIB = 50  # pymon's sampler counts against the job's RAM limit too.

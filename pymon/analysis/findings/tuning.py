@@ -1,7 +1,7 @@
 """Notes on what a working job could still gain from its GPUs."""
 
-from pymon import words
 from pymon.analysis.findings.case import Case, Result, check, columns, long_run, typical_pct
+from pymon.text import words
 
 _USABLE = 0.85  # Of the capacity. The rest is a margin for fragmentation and longer inputs.
 _MOST_TIMES = 8  # Peaks between samples make any larger factor a guess.

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from pymon import words
 from pymon.analysis import idle_time
 from pymon.analysis.gpu_names import gpu_names
 from pymon.analysis.idle_time import Charge
@@ -16,7 +15,8 @@ from pymon.analysis.profile import Profile
 from pymon.analysis.spans import Label, Span
 from pymon.analysis.stacks import Process, Spot, ThreadState
 from pymon.arrays import running_total
-from pymon.frames import Frame
+from pymon.classifiers.frames import Frame
+from pymon.text import words
 
 FEW_SAMPLES = 5  # A place with fewer is shown with its count.
 _FEWEST_FOR_ADVICE = 3

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pymon.config import Config
 from pymon.courier.guard.actions import Actions
-from pymon.courier.guard.deciding import Follower, Leader, poll_s
+from pymon.courier.guard.deciding import Deputy, Leader, poll_s
 from pymon.courier.guard.questions import Questions
 from pymon.courier.link import Link
 from pymon.interval import IdleRule
@@ -34,7 +34,7 @@ def guard_job(
     if launch.has_agent and launch.recorded_nodes != job["nodes"]:  # Then it only warns.
         job |= {"nodes": launch.recorded_nodes, "gpus": None}
     questions, evidence = Questions(find_directory, launch.attempt), SamplersEvidence(spool)
-    part: Leader | Follower = Follower(rule, questions, evidence)
+    part: Leader | Deputy = Deputy(rule, questions, evidence)
     if job["nodes"][0] == launch.node:
         part = Leader(rule, launch, job, questions, evidence, Actions(link, launch, site, job))
     while not link.has_ended():

@@ -28,7 +28,7 @@ def poll_s(rule: IdleRule) -> float:
     return min(_POLL_EVERY_S, rule.seconds / _CHECKS_PER_LIMIT)
 
 
-class Follower:
+class Deputy:
     """Any node but the first."""
 
     def __init__(self, rule: IdleRule, questions: Questions, evidence: Evidence) -> None:
@@ -42,7 +42,7 @@ class Follower:
         return min(poll_s(self._rule), _IDLE_POLL_EVERY_S if is_idle else _POLL_EVERY_S)
 
 
-class Survey(NamedTuple):
+class Replies(NamedTuple):
     """The answers to one question."""
 
     answers: Sequence[Answer]
@@ -91,7 +91,7 @@ class Leader:
             self._actions.tell_user(f"The {self._noun} was not cancelled, because {obstacle}.")
         return limit_s
 
-    def _warn(self, survey: Survey, cancels: bool) -> None:
+    def _warn(self, survey: Replies, cancels: bool) -> None:
         seen = self._describe(survey)
         if self._rule.cancel and not cancels:
             seen += f" The {self._noun} was not cancelled, because {self._why(survey)}."
@@ -100,7 +100,7 @@ class Leader:
         self._actions.tell_user(warning)
         self._actions.run_sites_command(warning, survey.idle_s, cancels)
 
-    def _cancel(self, warned_of: Survey) -> str | None:
+    def _cancel(self, warned_of: Replies) -> str | None:
         """Have the job ended if new readings still prove it dead. Otherwise say why not."""
         asked_at = time.monotonic()
         survey = self._survey(CONFIRM, self._job["nodes"][1:])
@@ -127,12 +127,12 @@ class Leader:
             return self._evidence.examine(LATEST).idle_s >= self._rule.seconds
         return False
 
-    def _survey(self, kind: str, others: Sequence[str]) -> Survey:
+    def _survey(self, kind: str, others: Sequence[str]) -> Replies:
         """Ask these nodes too, unless this one's GPUs have worked within the limit."""
         limit_s = self._rule.seconds
         answers = [self._evidence.examine(LATEST)]
         if answers[0].idle_s < limit_s:
-            return Survey(answers, answers[0].idle_s, {})
+            return Replies(answers, answers[0].idle_s, {})
         deadline = time.monotonic() + poll_s(self._rule) + _ANSWER_WITHIN_S[kind]
         asked: Sequence[str] = ()
         with suppress(OSError):  # Nodes that cannot be asked do not answer.
@@ -144,7 +144,7 @@ class Leader:
             answers += self._questions.collect(asked, deadline, limit_s)
         gpus = sum(answer.gpus for answer in answers)
         idle_s = min(answer.idle_s for answer in answers) if gpus else 0.0
-        return Survey(answers, idle_s, self._reasons(answers))
+        return Replies(answers, idle_s, self._reasons(answers))
 
     def _reasons(self, answers: Sequence[Answer]) -> dict[str, list[str]]:
         spins = any(answer.spinning for answer in answers)
@@ -162,11 +162,11 @@ class Leader:
             reasons[Reason.HETEROGENEOUS] = []
         return reasons
 
-    def _describe(self, survey: Survey) -> str:
+    def _describe(self, survey: Replies) -> str:
         sees_all = survey.reasons.keys().isdisjoint((Reason.SILENT, Reason.UNOBSERVED))
         return wording.describe_idleness(survey.answers, f"the {self._noun}'s", sees_all)
 
-    def _why(self, survey: Survey) -> str:
+    def _why(self, survey: Replies) -> str:
         return wording.describe_reasons(survey.reasons, len(self._job["nodes"]) > 1)
 
     def _consequence(self, cancels: bool) -> str:

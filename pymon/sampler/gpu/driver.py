@@ -18,7 +18,7 @@ from pymon.sampler.gpu import nvml
 from pymon.sampler.gpu.attribution import NO_GPUS, Allocation, Device, attribute
 from pymon.sampler.gpu.calls import BLOCKED_AFTER_S, Caller, Lane
 from pymon.sampler.gpu.processes import GpuProcesses, PidCheck
-from pymon.sampler.gpu.reader import SHORTEST_ROW_S, GpuLostError, Reader
+from pymon.sampler.gpu.reader import SHORTEST_ROW_S, GpuLostError, GpuReader
 from pymon.sampler.gpu.xids import Xids
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.keeper_link import CrashMarker
@@ -78,7 +78,7 @@ class Driver:
         self._attributed: list[Device] | None = None  # The visible devices at the last attribution
         self._devices: dict[Device, Isolation] = {}  # All of the job's
         self._opened: set[Device] = set()
-        self._readers: dict[Device, Reader] = {}  # Those that are not lost
+        self._readers: dict[Device, GpuReader] = {}  # Those that are not lost
         self._pid_check = PidCheck()
         self._xids, self._xid_lane = Xids(log), Lane(CrashMarker.XID_EVENTS)
 
@@ -110,7 +110,7 @@ class Driver:
     def devices(self) -> list[Device]:
         return list(self._devices)
 
-    def readers(self) -> list[Reader]:
+    def readers(self) -> list[GpuReader]:
         """List the readers that no other thread is using. The caller must not call the driver."""
         return [reader for _, _, reader in self._ready()]
 
@@ -120,7 +120,7 @@ class Driver:
                 device.shared = True
 
     def for_each(
-        self, action: Callable[[Reader], _Result], drains: bool = False, ends_row: bool = False
+        self, action: Callable[[GpuReader], _Result], drains: bool = False, ends_row: bool = False
     ) -> list[_Result]:
         """Apply `action` to each GPU that answers, and return the results that came in time."""
         now, ready = self._clock.now(), self._ready()
@@ -169,7 +169,7 @@ class Driver:
             elif not self._description.get("attribution_certain"):  # It may be the job's.
                 board.report_block(now, self._log, [None])
 
-    def _ready(self) -> list[tuple[_Board, Device, Reader]]:
+    def _ready(self) -> list[tuple[_Board, Device, GpuReader]]:
         return [
             (board, device, reader)
             for board in self._boards
@@ -199,7 +199,7 @@ class Driver:
             if device not in self._opened:
                 self._open(device)
             else:
-                self._call(device, Reader.try_calls if keeps_row else Reader.start_row)
+                self._call(device, GpuReader.try_calls if keeps_row else GpuReader.start_row)
             in_time &= self._clock.now() - called_at < BLOCKED_AFTER_S
         board.row_is_lost = not (in_time or keeps_row)
         if in_time:
@@ -270,10 +270,10 @@ class Driver:
                 self._xids.watch(device)
                 processes = GpuProcesses(device, self._job, self._pid_check, exclusive)
                 device.used = False if self._allocation.goes_by_use else None
-                reader = Reader(device, processes, self._config, self._log, self._clock)
+                reader = GpuReader(device, processes, self._config, self._log, self._clock)
                 self._readers[device] = reader
 
-    def _call(self, device: Device, action: Callable[[Reader], _Result]) -> _Result | None:
+    def _call(self, device: Device, action: Callable[[GpuReader], _Result]) -> _Result | None:
         if reader := self._readers.get(device):
             with self._calling(device):
                 self._xids.watch(device)  # In case the event set came late

@@ -12,11 +12,11 @@ from typing import Any
 
 import pynvml
 
-from pymon import procfs
 from pymon.recording.journal import Row, escape
 from pymon.sampler.gpu import nvml
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.job_processes import JobProcesses
+from pymon.system import procfs
 
 _UNKNOWN_MEMORY = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _FEWEST_RECORDS, _MOST_RECORDS = 128, 1 << 16

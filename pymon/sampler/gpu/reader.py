@@ -1,7 +1,7 @@
 """Reads one GPU's or MIG slice's row of the `gpu` table.
 
 A new metric needs its column in schema.py, and one line here: in `_GPM_METRICS`, or in
-`Reader._read_levels` for a value that NVML gives through a call of its own.
+`GpuReader._read_levels` for a value that NVML gives through a call of its own.
 """
 
 import math
@@ -67,12 +67,12 @@ class GpuLostError(Exception):
     """Abandons the row at once, since further calls on a lost GPU tend to hang."""
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     row: Row
     process_rows: Callable[[], list[Row]]  # Makes no driver call, and is for the main thread
 
 
-class Reader:
+class GpuReader:
     """Reads one device. Its constructor and every method may raise GpuLostError."""
 
     def __init__(
@@ -106,14 +106,14 @@ class Reader:
         if not self._working.issuperset(_ECC_EVENTS):
             device.lacks.append("ecc_events")
 
-    def read(self, now: float, whole: bool, list_processes: bool) -> Reading | None:
+    def read(self, now: float, whole: bool, list_processes: bool) -> GpuReading | None:
         if now - self._row_start < SHORTEST_ROW_S:
             return None
         row, memory_by_pid = self._read_row(now, whole)
         if not (list_processes and (memory_by_pid or self._processes.is_unexplained(row))):
-            return Reading(row, list)
+            return GpuReading(row, list)
         utilisation = self._processes.utilisation_by_pid(row, whole)
-        return Reading(row, partial(self._processes.rows, memory_by_pid, utilisation))
+        return GpuReading(row, partial(self._processes.rows, memory_by_pid, utilisation))
 
     def try_calls(self) -> None:
         """Make each of a tick's calls, and let the current row go on."""

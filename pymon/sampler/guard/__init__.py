@@ -5,14 +5,12 @@ import time
 from pymon.interval import IdleRule
 from pymon.recording import evidence
 from pymon.recording.launch import Launch
-from pymon.sampler.guard.examiner import Examiner, Sampler
-from pymon.sampler.guard.signs import Signs
+from pymon.sampler.guard.examiner import Examiner
+from pymon.sampler.guard.signs import Sampler, Signs
 from pymon.sampler.guard.spells import Spells
 from pymon.sampler.keeper_link import start_thread
 from pymon.sampler.source import Isolation, Source, Tick
 from pymon.sampler.states import SHORTEST_PARTIAL_ROW_S
-
-__all__ = ["GuardSource", "Sampler"]
 
 _RETRY_EVERY_S = 0.5
 

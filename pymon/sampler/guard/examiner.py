@@ -1,38 +1,15 @@
 """Answers what the guard, in the courier, asks of this node's sampler."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
 
 from pymon.recording.evidence import CONFIRM, LATEST, STACKS, Answer, Reason
-from pymon.recording.journal import EventLog, escape, lines
-from pymon.sampler.clock import Clock
-from pymon.sampler.gpu import NvmlSource
-from pymon.sampler.guard.signs import Signs
+from pymon.recording.journal import escape, lines
+from pymon.sampler.guard.signs import Sampler, Signs
 from pymon.sampler.guard.spells import Spells
-from pymon.sampler.inbox import Inbox
-from pymon.sampler.job_processes import JobProcesses
-from pymon.sampler.stacks import StackSource
-from pymon.sampler.states import StateSource
-from pymon.sampler.storage import Storage
 
 _ROWS_TIMEOUT_S = _SYNC_TIMEOUT_S = 10.0
 _STACKS_TIMEOUT_S = 30.0
 _STACKS_WRITTEN_AFTER_S = 0.3  # A tick writes the stacks that were read at least this long before.
-
-
-class Sampler(NamedTuple):
-    """The parts of the sampler that the guard works with."""
-
-    clock: Clock
-    gpus: NvmlSource
-    states: StateSource
-    stacks: StackSource | None
-    processes: JobProcesses
-    inbox: Inbox
-    storage: Storage
-    log: EventLog
-    ask_for_rows: Callable[[], None]
 
 
 class Examiner:

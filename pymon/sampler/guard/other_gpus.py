@@ -8,8 +8,8 @@ import os
 import re
 from collections.abc import Collection, Sequence
 
-from pymon import procfs
 from pymon.recording.journal import Row
+from pymon.system import procfs
 
 _DEVICE_FILE = re.compile(r"/nvidia(\d+)$")
 _SLICE_NAME = re.compile(rb"(?:^|\0)CUDA_VISIBLE_DEVICES=(MIG-[0-9a-f-]+)")

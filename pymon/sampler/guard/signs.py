@@ -8,22 +8,26 @@ import random
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
-from pymon import procfs
 from pymon.interval import IdleRule
 from pymon.recording.evidence import Reason
-from pymon.recording.journal import Row
+from pymon.recording.journal import EventLog, Row
 from pymon.recording.launch import Launch
+from pymon.sampler.clock import Clock
+from pymon.sampler.gpu import NvmlSource
 from pymon.sampler.guard.other_gpus import uses_other_gpus
 from pymon.sampler.guard.spells import Spells
+from pymon.sampler.inbox import Inbox
+from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.source import Isolation
+from pymon.sampler.stacks import StackSource
 from pymon.sampler.stacks.programs import thread_state
+from pymon.sampler.states import StateSource
+from pymon.sampler.storage import Storage
 from pymon.slurm import environment
-
-if TYPE_CHECKING:
-    from pymon.sampler.guard.examiner import Sampler
+from pymon.system import procfs
 
 # The processes are looked at this often in one limit, with a mean pause within these bounds.
 _LOOKS, _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 20, 0.5, 15.0
@@ -39,7 +43,21 @@ _WORLD_SIZE = re.compile(rb"(?:^|\0)(?:OMPI_COMM_)?WORLD_SIZE=(\d{1,9})")
 _LOCAL_SIZE = re.compile(rb"(?:^|\0)(?:LOCAL_WORLD_SIZE|OMPI_COMM_WORLD_LOCAL_SIZE)=(\d{1,9})")
 
 
-class _Process(NamedTuple):
+class Sampler(NamedTuple):
+    """The parts of the sampler that the guard works with."""
+
+    clock: Clock
+    gpus: NvmlSource
+    states: StateSource
+    stacks: StackSource | None
+    processes: JobProcesses
+    inbox: Inbox
+    storage: Storage
+    log: EventLog
+    ask_for_rows: Callable[[], None]
+
+
+class _ProcessCounters(NamedTuple):
     cpu_ticks: int = 0
     written: int | None = 0  # None if the kernel does not tell
     dirtied: int = 0  # Bytes of files' pages, also through a memory map
@@ -48,12 +66,12 @@ class _Process(NamedTuple):
 
 class _Look(NamedTuple):
     at: float
-    processes: dict[int, _Process]
+    processes: dict[int, _ProcessCounters]
     stacks: dict[int, int | None]
 
 
 class Signs:
-    def __init__(self, rule: IdleRule, launch: Launch, sampler: "Sampler", spells: Spells) -> None:
+    def __init__(self, rule: IdleRule, launch: Launch, sampler: Sampler, spells: Spells) -> None:
         self._rule, self._launch, self._sampler, self._spells = rule, launch, sampler, spells
         self._pause_s = min(max(rule.seconds / _LOOKS, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
         self._seen_at = dict.fromkeys(Reason, -math.inf)
@@ -154,7 +172,7 @@ class Signs:
             return
         ticks, dirtied, spinning = 0, 0, self._sampler.states.spinning_pids
         for pid, process in look.processes.items():
-            before = last.processes.get(pid, _Process())
+            before = last.processes.get(pid, _ProcessCounters())
             used = max(process.cpu_ticks - before.cpu_ticks, 0)
             ticks += 0 if pid in spinning else used  # CUDA's own wait keeps a CPU busy.
             dirtied += max(process.dirtied - before.dirtied, 0)
@@ -178,12 +196,12 @@ class Signs:
                 yield Reason.MOVES if last.stacks.get(pid) else Reason.NO_STACKS
 
 
-def _read_processes(pids: Collection[int]) -> dict[int, _Process]:
+def _read_processes(pids: Collection[int]) -> dict[int, _ProcessCounters]:
     found = {}
     for pid in pids:
         text = procfs.read(f"/proc/{pid}/io")
         if (stat := procfs.read_stat(pid)) and stat.running:
-            found[pid] = _Process(
+            found[pid] = _ProcessCounters(
                 cpu_ticks=stat.cpu + stat.children_cpu,
                 written=procfs.number_after(text, b"wchar:"),
                 dirtied=procfs.number_after(text, b"write_bytes:") or 0,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from pymon import waiting
+from pymon.classifiers import waiting
 from pymon.recording.evidence import Reason
 from pymon.recording.journal import Row
 

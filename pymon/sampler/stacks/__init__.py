@@ -12,8 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from pymon import frames, procfs, py_spy
-from pymon.cgroups import JobCgroup, find_job_cgroup
+from pymon.classifiers import frames
 from pymon.config import Config, load_config
 from pymon.recording.journal import EventLog, Row, lines
 from pymon.recording.launch import Launch
@@ -27,6 +26,8 @@ from pymon.sampler.stacks.pacing import Pacing
 from pymon.sampler.stacks.programs import Program, Programs
 from pymon.sampler.stacks.reader import StackReader
 from pymon.sampler.states import StateSource
+from pymon.system import procfs, py_spy
+from pymon.system.cgroups import JobCgroup, find_job_cgroup
 
 _MIB = 1 << 20
 # py-spy takes 10 to 30 MiB. It is not started with less free than this share of the job's limit,
@@ -44,7 +45,7 @@ _TRIES, _BETWEEN_TRIES_S = 2, 0.1  # At the stack of each rank, for the guard's 
 _MOST_REQUESTS = 2  # One from each of the guard's threads
 
 
-class Sighting(NamedTuple):
+class CurrentPlace(NamedTuple):
     """Says where one of the job's processes is now."""
 
     rank: int | None
@@ -99,9 +100,9 @@ class StackSource(Source):
         self._attention.take_readings(now, self._gpus.utilisation_now())
         self._alert(was_needed)
 
-    def read_every_rank(self, timeout_s: float) -> list[Sighting]:
+    def read_every_rank(self, timeout_s: float) -> list[CurrentPlace]:
         """Record each rank's stack now, whatever the budgets. This is for the guard's threads."""
-        found: list[Sighting] = []
+        found: list[CurrentPlace] = []
         self._ask(lambda: found.extend(self._watcher.visit_all()), timeout_s)
         return found[:]
 
@@ -204,7 +205,7 @@ class _Watcher:
             self._listed = (stats, owners)
             self._programs.update(stats, owners)
 
-    def visit_all(self) -> list[Sighting]:
+    def visit_all(self) -> list[CurrentPlace]:
         self._list_programs()
         found = []
         for program in self._programs.main:
@@ -217,7 +218,7 @@ class _Watcher:
             place = f"{row['name']}, {row['state']}"
             if reading:
                 place = f"{reading.frame}{f', inside {reading.inside}' if reading.inside else ''}"
-            found.append((program, bool(reading), Sighting(program.rank, program.pid, place)))
+            found.append((program, bool(reading), CurrentPlace(program.rank, program.pid, place)))
         # Shells and helpers are named only if there is nothing better.
         telling = [seen for program, has_stack, seen in found if program.gpus or has_stack]
         return telling or [seen for *_, seen in found]
@@ -230,7 +231,7 @@ class _Watcher:
             if program.pid in pids and self._reader and self._may_read(program)
         }
 
-    def _try_to_read(self, program: Program) -> frames.Reading | None:
+    def _try_to_read(self, program: Program) -> frames.StackMeaning | None:
         for _ in range(_TRIES):
             if (reading := self._read_stack(program, program)) or not self._may_read(program):
                 return reading
@@ -276,7 +277,7 @@ class _Watcher:
             return False
         return not self._stopping and self._has_ram()
 
-    def _read_stack(self, program: Program, served: Program) -> frames.Reading | None:
+    def _read_stack(self, program: Program, served: Program) -> frames.StackMeaning | None:
         """Read a program's stack, or that of a worker of `served`."""
         if not self._reader or not self._may_read(program):
             return None

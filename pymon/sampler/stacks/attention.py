@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from pymon import waiting
+from pymon.classifiers import waiting
 from pymon.recording.journal import Row
 from pymon.sampler.states import StateSource
 
@@ -28,7 +28,7 @@ class Attention:
 
     @property
     def is_needed(self) -> bool:
-        """Say whether a GPU waits. One that nothing uses waits only while none is in use."""
+        """Say whether a GPU waits. Ignore unused GPUs unless all are unused."""
         return bool(self.low & self.owners.keys() if self.owners else self.low)
 
     def take_rows(self, now: float, rows: Iterable[Row]) -> None:

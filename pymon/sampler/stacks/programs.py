@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Mapping
 
-from pymon import procfs
 from pymon.recording.journal import Row, escape
 from pymon.slurm import environment
+from pymon.system import procfs
 
 _LOADER_WORKER = b"pt_data_worker"
 _NOT_THE_PROGRAM = (b"srun", b"pymon", b"tee")

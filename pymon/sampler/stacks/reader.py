@@ -5,10 +5,11 @@ import re
 import stat
 import time
 
-from pymon import frames, procfs, py_spy
-from pymon.frames import Frame, Reading
+from pymon.classifiers import frames
+from pymon.classifiers.frames import Frame, StackMeaning
 from pymon.recording.journal import EventLog, Row, escape
 from pymon.sampler.stacks.programs import Program, thread_state
+from pymon.system import procfs, py_spy
 
 _DEEPEST, _LONGEST_TEXT = 200, 300
 _ROOTS = ("<module>", "_run_module_as_main", "_bootstrap", "_shutdown", "_exit_function")
@@ -35,7 +36,7 @@ class StackReader:
         worth_trying = program.failures < _MOST_FAILURES_OF_A_PROCESS
         return program.is_python and worth_trying and not self._has_stopped
 
-    def read(self, program: Program) -> tuple[Reading, Row, list[Row]] | None:
+    def read(self, program: Program) -> tuple[StackMeaning, Row, list[Row]] | None:
         """Return what the process is doing, its row of `stacks`, and the new rows of `frames`."""
         if (thread := _telling_thread(self._dump(program))) is None:
             return None

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from pymon.frames import Frame
+from pymon.classifiers.frames import Frame
 from tests.unit.analysis.made_runs import at
 
 TORCH = "/opt/env/lib/python3.12/site-packages/torch"

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from pymon.analysis.summarize import summarize_all
-from pymon.frames import Frame, read_stack
+from pymon.classifiers.frames import Frame, read_stack
 from pymon.views.summary import to_text
 from tests.unit.analysis import made_stacks as stacks
 from tests.unit.analysis.made_runs import at, busy_gpu, host, job, report, task

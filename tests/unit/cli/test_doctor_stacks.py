@@ -2,10 +2,10 @@
 
 import pytest
 
-from pymon import py_spy
 from pymon.config import Config
 from pymon.doctor.stacks import examine
 from pymon.recording.launch import ALLOW_STACKS_DIRECTORY as ALLOW
+from pymon.system import py_spy
 
 REFUSE = "echo 'Permission Denied: Try running again with elevated permissions'"
 ONLY_WITH_ALLOW = f"grep -qz ^PYTHONPATH= /proc/$5/environ && echo [] || {REFUSE}"

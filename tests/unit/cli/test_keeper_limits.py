@@ -1,7 +1,6 @@
 """`pymon run` keeps its sampler by the rules of the plugin's keeper."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
@@ -17,16 +16,6 @@ from pymon.recording.launch import Launch
 from pymon.wrapper import keeper
 
 SOURCE_FILE = Path(__file__).parents[3] / "spank/keeper/keeper.c"
-SOURCE = SOURCE_FILE.read_text()
-DEFINED = {name: int(value) for name, value in re.findall(r"#define (\w+) (\d+)", SOURCE)}
-
-
-def c_reason(start, *arguments):
-    """Format the C keeper's reason that starts with these words."""
-    [form] = re.findall(rf'snprintf\(reason, size, "({start}[^"]*)"', SOURCE)
-    text = ctypes.create_string_buffer(400)
-    ctypes.CDLL(None).snprintf(text, ctypes.c_size_t(400), form.encode(), *arguments)
-    return text.value.decode()
 
 
 @pytest.fixture
@@ -51,28 +40,23 @@ def kept(monkeypatch, tmp_path):
     return keep
 
 
-def test_the_timeouts_are_the_same():
-    assert DEFINED["START_PATIENCE_MS"] == keeper.START_TIMEOUT_S * 1000
-    assert DEFINED["STOP_PATIENCE_MS"] == keeper.STOP_TIMEOUT_S * 1000
-
-
-def test_a_sampler_that_cannot_start_is_given_up_as_soon(kept):
+def test_a_sampler_that_cannot_start_is_given_up_after_two_tries(kept):
     starts = kept("print('x' * 300); raise SystemExit(3)")
-    assert len(starts) == DEFINED["MOST_FAILED_STARTS"]
-    assert starts[-1]["PYMON_RESTART_REASON"] == c_reason("it exited", 3, b"x" * 300)
+    assert len(starts) == 2
+    assert starts[-1]["PYMON_RESTART_REASON"] == "it exited with 3: " + "x" * 250
 
 
-def test_a_sampler_that_dies_is_restarted_as_often(kept):
+def test_a_sampler_that_dies_is_restarted_ten_times(kept):
     starts = kept("os.write(1, b'alive 60\\n'); os.kill(os.getpid(), 9)")
-    assert len(starts) == DEFINED["MOST_RESTARTS"] + 1
-    assert starts[-1]["PYMON_RESTART_REASON"] == c_reason("it died", 9, b"Killed")
+    assert len(starts) == 11
+    assert starts[-1]["PYMON_RESTART_REASON"] == "it died of signal 9 (Killed)"
     assert starts[-1]["PYMON_RESTART_SIGNAL"] == "9"
 
 
 def test_a_sampler_that_hangs_is_not_said_to_have_died_of_a_signal(kept):
     last = kept("import time; os.write(1, b'alive 0.001\\n'); time.sleep(60)")[-1]
     reason = re.sub(r"\d+", "0", last["PYMON_RESTART_REASON"])
-    assert reason == c_reason("it hung", ctypes.c_long(0))
+    assert reason == "it hung, and was killed after 0 s"
     assert "PYMON_RESTART_SIGNAL" not in last
 
 

@@ -19,10 +19,10 @@ schema.TABLES["gpu"] += (
 """
 SCREEN = """
 from pymon.analysis.rules import Rules
-from pymon.live.following import Follower
+from pymon.live.following import JobFollower
 from pymon.views.terminal import Terminal
 from pymon.views.watch import frame
-follower = Follower("100", None, None)
+follower = JobFollower("100", None, None)
 follower.catch_up()
 print(frame(follower.jobs, follower.summary_so_far(Rules()), 0, Terminal(), 40))
 """

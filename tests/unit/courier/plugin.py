@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pymon import procfs
+from pymon.system import procfs
 from tests.unit.sampler.conftest import TIMEOUT_S, until
 
 

@@ -57,6 +57,7 @@ def judge(sampler):
 def test_a_block_of_every_gpu_is_unobserved_time_and_no_fault(sampler, call):
     sampler.gpus.create("--no-noise", "--count", 2)
     sampler.gpus.load("--util", 80, "--power", 400, gpus=1)
+    sampler.gpus.load("--util", 0, gpus=1)  # With two processes, each tick asks for their shares.
     start(sampler, job_gpus="0,1").ticks(5)
     block(sampler, *call, gpus=2)
     blocked_at = sampler.table("host").time.max()

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pymon.cgroups import JobCgroup, find_job_cgroup
 from pymon.sampler.host import CgroupRam, ProcessRam
+from pymon.system.cgroups import JobCgroup, find_job_cgroup
 
 MIB, GIB = 1 << 20, 1 << 30
 V1_JOB = "/slurm/uid_1000/job_7"

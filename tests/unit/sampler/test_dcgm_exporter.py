@@ -11,11 +11,11 @@ import time
 import pytest
 
 import pymon
-from pymon import dcgm
 from pymon.config import load_config
 from pymon.doctor import gpus as doctor
 from pymon.sampler import exporter as source
 from pymon.sampler.source import Tick
+from pymon.system import dcgm
 
 OK = b"HTTP/1.0 200 OK\r\nContent-Type: text/plain; charset=utf-8\r\n\r\n"
 DEFAULT_FIELDS = {
@@ -185,7 +185,7 @@ def test_the_address_is_checked(tmp_path, monkeypatch, value, is_valid):
 def replay(util, sm, phase=0, seconds=600, instance=None, frozen_at=None):
     """Returns the SM activity that each row gets, by its end, and the kinds of trouble."""
     key, troubles, found = ("GPU-a", instance), set(), {}
-    follower = source.Follower(key, 0, lambda kind, problem: troubles.add(kind))
+    follower = source.GpuFeed(key, 0, lambda kind, problem: troubles.add(kind))
     for now in range(5, seconds + 1, 5):
         refreshed = (min(now - 1, frozen_at or now) - phase) // 30 * 30 + phase
         mean = sum(map(sm, range(refreshed - 30, refreshed))) / 30

@@ -102,8 +102,9 @@ def test_a_process_has_its_utilisation_whichever_call_gives_it(steady, model, st
     sampler = steady("--model", model)
     if stamps == "from boot":
         sampler.gpus.fault("boot-stamps")
+    second = sampler.gpus.load("--util", 20)
     rows = sampler.start(job_gpus=0).ticks(4).stop().table("processes")
-    assert set(rows.util_pct) == {50}
+    assert set(zip(rows.pid == second.pid, rows.util_pct, strict=True)) == {(False, 50), (True, 20)}
 
 
 @pytest.mark.parametrize(("fault", "bit"), [("board-limit", 0x200), ("reliability", 0x400)])

@@ -2,10 +2,10 @@
 
 import pytest
 
-from pymon import procfs
 from pymon.config import Config
 from pymon.doctor.storage import check_outages, check_spool
 from pymon.recording import mounts
+from pymon.system import procfs
 
 
 @pytest.fixture

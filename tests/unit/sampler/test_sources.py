@@ -85,7 +85,7 @@ def test_a_source_that_cannot_start_leaves_a_recording_that_can_be_summarised(
 
 
 def test_an_exception_on_one_gpu_spares_the_others(sampler):
-    start_with_a_bug(sampler, "gpu.reader.Reader.read", "self._device.index == 1").ticks()
+    start_with_a_bug(sampler, "gpu.reader.GpuReader.read", "self._device.index == 1").ticks()
     (sampler.home / "bug").touch()
     rows = sampler.ticks().stop().table("gpu")
     assert list(rows[rows.time == rows.time.max()].gpu_index) == [0, 2, 3]

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import pymon
-from pymon import procfs
-from pymon.frames import Frame
+from pymon.classifiers.frames import Frame
 from pymon.sampler.stacks import pacing
 from pymon.sampler.stacks.programs import Programs
 from pymon.sampler.stacks.reader import _trimmed, called_names
+from pymon.system import procfs
 
 PROGRAM = Path(__file__).with_name("program.py")
 

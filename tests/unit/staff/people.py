@@ -21,7 +21,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as oth
 # Other users may be unable to reach this Python, so all is imported before root is given up.
 _COMMAND = """
 import os, sys
-from pymon import limits
+from pymon.system import limits
 limits.bound_libraries()
 import encodings.idna, multiprocessing.popen_fork, zoneinfo, _strptime, pandas
 import pymon.cli.group, pymon.summaries.own, pymon.views.usage, pymon.views.top, pymon.views.summary

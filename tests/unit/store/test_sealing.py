@@ -97,14 +97,14 @@ def test_many_readers_seal_and_read_at_once(made):
 
 def test_a_journal_that_grows_meanwhile_is_kept(made, monkeypatch):
     job = made().sampled().ended()
-    finish = parquet.Writer.finish
+    finish = parquet.TableWriter.finish
 
     def finish_late(*arguments):
         with job.journal.open("a") as file:
             file.write(tick(20))
         finish(*arguments)
 
-    monkeypatch.setattr(parquet.Writer, "finish", finish_late)
+    monkeypatch.setattr(parquet.TableWriter, "finish", finish_late)
     with pytest.raises(pymon.PymonError, match="still being written"):
         store.sealed_paths(job)
     assert data_files(job) == [f"journal/{job.journal.name}"]

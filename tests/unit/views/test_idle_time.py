@@ -9,7 +9,7 @@ from PIL import Image, ImageColor
 
 from pymon.analysis.model import IdleStacks, Place
 from pymon.analysis.summarize import summarize
-from pymon.frames import ACTIVITIES, Frame, read_stack
+from pymon.classifiers.frames import ACTIVITIES, Frame, read_stack
 from pymon.views import report
 from pymon.views.idle_time import ACTIVITY_COLOURS, activity_panel, flame_graphs
 from tests.unit.analysis.made_runs import START, busy_gpu, job

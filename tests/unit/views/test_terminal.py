@@ -3,21 +3,21 @@
 import pytest
 from rich.cells import cell_len
 
-from pymon.views.page import Column, Field, Table, Text
+from pymon.text.words import printable
+from pymon.views.page import LabelledText, Table, TableColumn, Text
 from pymon.views.terminal import Terminal
-from pymon.words import printable
 
 KEY = "Findings: [1] gpu_unused (1)."
 
 
 def test_markup_and_emoji_codes_stay_text():
     text = "[bold]x[/] :smile: [/oops] \\[a]"
-    page = [Field("Name", text), Table.of_rows([{"A": text, "B": text}])]
+    page = [LabelledText("Name", text), Table.of_rows([{"A": text, "B": text}])]
     assert Terminal().render(page).count(text) == 3
 
 
 def test_wide_characters_wrap_by_terminal_cells():
-    lines = Terminal(60).lines([Field("Name", "学" * 60)])
+    lines = Terminal(60).lines([LabelledText("Name", "学" * 60)])
     assert [cell_len(line) for line in lines] == [60, 60, 30]
 
 
@@ -32,11 +32,11 @@ def test_wide_characters_wrap_by_terminal_cells():
 )
 def test_columns_give_way_in_turn_and_figures_stay_whole(width, lines):
     columns = [
-        Column("GPU", ["a-very-long-node-name:7"], is_text=True, narrowest=8),
-        Column("Util", ["100%"]),
-        Column("Temp", ["60C"], priority=0),
-        Column("lr", ["0.1"], is_text=True, priority=2, gives_way="fold"),
-        Column("Finding", ["gpu_unused"], is_text=True, priority=1, gives_way="number"),
+        TableColumn("GPU", ["a-very-long-node-name:7"], is_text=True, narrowest=8),
+        TableColumn("Util", ["100%"]),
+        TableColumn("Temp", ["60C"], priority=0),
+        TableColumn("lr", ["0.1"], is_text=True, priority=2, gives_way="fold"),
+        TableColumn("Finding", ["gpu_unused"], is_text=True, priority=1, gives_way="number"),
     ]
     assert Terminal(width).lines([Table(columns)]) == lines
 

@@ -122,7 +122,7 @@ def _not(flags: Any) -> Any:
     return flags ^ True
 
 
-class Tally:
+class Histogram:
     """Counts one quantity's readings by whole number, so that its size does not grow with time."""
 
     def __init__(self, counts: Mapping[int, int] | None = None, lasting: int | None = None) -> None:
@@ -153,7 +153,9 @@ class Tally:
         return max((level for level in (self._lasting, often) if level is not None), default=None)
 
 
-def find_levels(power: Tally, idle_power: Tally, memory: Tally, limit_w: float | None) -> Levels:
+def find_levels(
+    power: Histogram, idle_power: Histogram, memory: Histogram, limit_w: float | None
+) -> Levels:
     """`idle_power` leaves out the first idle row after work, since power readings lag."""
     working_w = power.peak()
     idle_w = idle_power.quantile(0.5, below=_IDLE_SHARE * max(working_w or 0, limit_w or 0))
@@ -164,7 +166,7 @@ class LevelFinder:
     """Learns one GPU's levels row by row."""
 
     def __init__(self) -> None:
-        self._power, self._idle_power, self._memory = Tally(), Tally(), Tally()
+        self._power, self._idle_power, self._memory = Histogram(), Histogram(), Histogram()
         self._limit_w = 0.0
         self._was_idle = True
 

@@ -9,9 +9,10 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from pymon import procfs
+import pymon
+from pymon.classifiers.frames import Frame
 from pymon.config import Config
-from pymon.frames import Frame
+from pymon.system import procfs
 
 _TIMEOUT_S = 5.0  # A dump takes about 10 ms, or longer while the job uses all of its CPUs.
 _MOST_BYTES = 4 << 20
@@ -39,7 +40,7 @@ class Thread(NamedTuple):
 
 def find(config: Config) -> str | None:
     """Return the path of the site's py-spy, or of the one that pip installed with pymon."""
-    prefix = os.path.join(__file__, *[os.pardir] * 5)  # <prefix>/lib/python3.x/site-packages/pymon
+    prefix = os.path.join(pymon.__path__[0], *[os.pardir] * 4)  # lib/python3.x/site-packages/pymon
     places = [os.path.dirname(sys.executable), os.path.normpath(f"{prefix}/bin")]
     places += filter(os.path.isabs, os.get_exec_path())
     paths = [config.py_spy] if config.py_spy else [f"{place}/py-spy" for place in places]

@@ -3,7 +3,7 @@
 import os
 import re
 
-from pymon import procfs
+from pymon.system import procfs
 
 _UNIFIED = ""
 _NO_LIMIT = 1 << 60

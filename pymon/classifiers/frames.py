@@ -40,7 +40,7 @@ class Frame(NamedTuple):
         return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
 
 
-class Reading(NamedTuple):
+class StackMeaning(NamedTuple):
     """What one stack says."""
 
     frame: Frame  # The innermost of the user's own code, or the innermost of all if none is
@@ -179,7 +179,7 @@ def library_path(file: str) -> str | None:
     return file if generated or "/torchinductor_" in file else None
 
 
-def read_stack(stack: Sequence[Frame], state: str | None = None) -> Reading:
+def read_stack(stack: Sequence[Frame], state: str | None = None) -> StackMeaning:
     """Interpret a stack, listed outermost first. `state` is its thread's, as in the schema."""
     own = own_frames(stack)
     place = own[-1] if own else len(stack) - 1
@@ -191,7 +191,9 @@ def read_stack(stack: Sequence[Frame], state: str | None = None) -> Reading:
     loading = _library_import(stack)
     matches = [(row, at) for row, at in matches if at < loading or _KNOWN[row].functions]
     if not matches:
-        return Reading(frame, _inside(stack, place), _activity_of_line(stack[-1], state), caller)
+        return StackMeaning(
+            frame, _inside(stack, place), _activity_of_line(stack[-1], state), caller
+        )
     row, at = min(matches)
     known, inside = _KNOWN[row], _inside(stack, place)
     if known.activity == "importing":
@@ -203,7 +205,7 @@ def read_stack(stack: Sequence[Frame], state: str | None = None) -> Reading:
         # The user's own `forward` may sleep, or wait for the GPU.
         by_line = _activity_of_line(frame, state)
         activity = by_line if by_line in ("sleeping", "waiting_for_gpu") else activity
-    return Reading(frame, inside, activity, caller, known.detail)
+    return StackMeaning(frame, inside, activity, caller, known.detail)
 
 
 def own_frames(stack: Sequence[Frame]) -> list[int]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from pymon import words
 from pymon.analysis.findings.case import Case, typical_pct
 from pymon.analysis.profile import Profile
 from pymon.analysis.spans import IDLE_DIPS, Label, Shape
 from pymon.arrays import known_median
-from pymon.waiting import NOISE_PCT
+from pymon.classifiers.waiting import NOISE_PCT
+from pymon.text import words
 
 _BURSTY_SHARE = 0.25  # Of the working time, spent in dips
 
