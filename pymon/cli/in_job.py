@@ -192,7 +192,7 @@ def params_command(settings: tuple[str, ...]) -> None:
     \b
       pymon params batch_size=64 lr=3e-4 optimizer=adamw
     """
-    from pymon.training.settings import parse_word
+    from pymon.training.lines import parse_word
 
     training.log_params(dict(map(parse_word, settings)))
 

@@ -1,14 +1,36 @@
-"""Does what the guard has decided: delivers its warning, and has the job ended."""
+"""Does what the guard has decided: words and delivers its warning, and has the job ended."""
 
 import os
 import subprocess
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from pymon.config import Config, expand, user_name
 from pymon.courier.link import Link
+from pymon.recording.evidence import Answer, Reason
 from pymon.recording.journal import Row, escape
 from pymon.recording.launch import Launch, Notice
 from pymon.slurm import commands
+
+_MOST_PLACES, _MOST_NAMED, _MOST_REASONS = 4, 3, 3
+# Each follows "because". Signs of life come first.
+_REASONS: dict[str, str] = {
+    Reason.WRITES: "it has lately written output or files",
+    Reason.LOGS: "it has lately logged steps or metrics",
+    Reason.WAITS_FOR_IO: "a process has lately waited for a file system or a device",
+    Reason.STOPPED: "a process was stopped, as by Ctrl-Z or a debugger",
+    Reason.MOVES: "its Python code has lately run",
+    Reason.COMPUTES: "a process has lately computed on the CPU",
+    Reason.NO_STACKS: "Python stacks could not be read throughout",
+    Reason.NO_COUNTERS: "a GPU's counters do not prove that it only waits",
+    Reason.UNCERTAIN: "it is not certain which GPUs are the job's",
+    Reason.UNOBSERVED: "a GPU could not be observed",
+    Reason.UNWATCHED: "its processes could not be watched throughout",
+    Reason.UNSAVED: "new readings could not be taken and saved",
+    Reason.ELSEWHERE: "it may have started work on other machines or in other steps",
+    Reason.SILENT: "a node did not answer",
+    Reason.HETEROGENEOUS: "the other parts of a heterogeneous job cannot be seen",
+}
 
 _COMMAND_TIMEOUT_S = 30
 
@@ -80,3 +102,42 @@ class Actions:
                 os.write(descriptor, b"")
             finally:
                 os.close(descriptor)
+
+
+def describe_idleness(answers: Sequence[Answer], whose: str, sees_all: bool) -> str:
+    """Say for how long the GPUs have done nothing, and where the program is."""
+    count = sum(answer.gpus for answer in answers)
+    subject = f"{count} of {whose} GPUs {'have' if count > 1 else 'has'}"
+    if sees_all:
+        subject = f"All {subject}" if count > 1 else f"{whose.capitalize()} GPU has"
+    state = "hung or idle" if any(answer.spinning for answer in answers) else "idle"
+    seconds = int(min(answer.idle_s for answer in answers))
+    length = f"{seconds // 60}m" if seconds >= 60 else f"{seconds}s"
+    return f"{subject} been {state} for {length}. {_describe_places(answers)}".rstrip()
+
+
+def describe_reasons(nodes_by_reason: Mapping[str, Sequence[str]], name_nodes: bool) -> str:
+    parts = []
+    for reason, text in _REASONS.items():
+        if (nodes := nodes_by_reason.get(reason)) is not None:
+            parts.append(f"{text} ({_some_of(nodes)})" if nodes and name_nodes else text)
+    return ", and ".join(parts[:_MOST_REASONS]) or "a node objected"
+
+
+def _describe_places(answers: Sequence[Answer]) -> str:
+    """List the rarest places first, since the other ranks are likely to be waiting for those."""
+    names: dict[str, list[str]] = {}
+    for answer in answers:
+        for rank, pid, place in answer.places:
+            process = f"pid {pid}" if rank is None else f"rank {rank}"
+            names.setdefault(place, []).append(f"{process} on {answer.node}")
+    rarest = sorted(names.items(), key=lambda pair: len(pair[1]))[:_MOST_PLACES]
+    parts = [f"{place} ({_some_of(who)})" for place, who in rarest]
+    if len(names) > _MOST_PLACES:
+        parts.append(f"{len(names) - _MOST_PLACES} other places")
+    return f"The program is at: {'; '.join(parts)}." if parts else ""
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from pymon.courier.guard import wording
+from pymon.courier.guard import actions
 from pymon.courier.guard.actions import Actions
 from pymon.courier.guard.questions import Questions
 from pymon.interval import IdleRule
@@ -164,10 +164,10 @@ class Leader:
 
     def _describe(self, survey: Replies) -> str:
         sees_all = survey.reasons.keys().isdisjoint((Reason.SILENT, Reason.UNOBSERVED))
-        return wording.describe_idleness(survey.answers, f"the {self._noun}'s", sees_all)
+        return actions.describe_idleness(survey.answers, f"the {self._noun}'s", sees_all)
 
     def _why(self, survey: Replies) -> str:
-        return wording.describe_reasons(survey.reasons, len(self._job["nodes"]) > 1)
+        return actions.describe_reasons(survey.reasons, len(self._job["nodes"]) > 1)
 
     def _consequence(self, cancels: bool) -> str:
         if not cancels:

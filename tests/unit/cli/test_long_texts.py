@@ -2,7 +2,7 @@
 
 import json
 
-from pymon.training import lines, settings
+from pymon.training import lines
 from pymon.usage import records
 
 
@@ -16,12 +16,12 @@ def test_long_metric_names_stay_apart_and_keep_their_ends():
 
 def test_long_settings_that_differ_only_at_their_ends_stay_apart():
     for values in (["x" * 5000 + end for end in "12"], [[*range(5000), end] for end in (1, 2)]):
-        assert len({settings.as_json({"files": value})["files"] for value in values}) == 2
+        assert len({lines.as_json({"files": value})["files"] for value in values}) == 2
 
 
 def test_settings_beyond_the_limit_are_noted():
     def left_out(count):
-        return settings.as_json(dict.fromkeys(range(count), 1)).get("pymon.settings_left_out")
+        return lines.as_json(dict.fromkeys(range(count), 1)).get("pymon.settings_left_out")
 
     assert left_out(1000) is None
     assert "after the first 1,000" in json.loads(left_out(1001))
