@@ -149,7 +149,7 @@ def cpu_per_tick(bench):
         pids["loop"] = node.start_ten_fields()
         pids["courier"] = pids["pymon"][:1]
         used = cpu_ms_per_tick(pids)
-    report("CPU per tick", used["pymon"], used["loop"], "ms", "nvidia-smi's ten fields", 4)
+    report("CPU per tick", used["pymon"], used["loop"], "ms", "nvidia-smi's ten fields", 5)
     print(f"    of which the courier {used['courier']:.2f} ms")
     for name in PEERS:
         report(f"The same, against {name}", used["pymon"], used[name], "ms", name, 0.5)
