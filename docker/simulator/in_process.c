@@ -11,7 +11,7 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct state *node;
-static struct load drafts[MAX_UNITS], *contexts, *bursts;
+static struct load drafts[MAX_UNITS], *contexts, *bursts, *queued;
 static int count, util_pct, power_w;
 static double counters[RATES];
 static bool counter_is_set[RATES];
@@ -71,18 +71,8 @@ static int open_contexts(int device)
 }
 
 /* With `watts` of 0, the power follows from the utilisation. */
-static int set_load(int percent, int watts)
+static struct load *start_burst(int percent, int watts, usec duration)
 {
-    if (percent < 0 || percent > 100)
-        return refuse("utilisation must be from 0 to 100");
-    if (percent == util_pct && watts == power_w)
-        return 0;
-    for (int i = 0; bursts && i < count; i++)
-        bursts[i].end = now();
-    bursts = NULL;
-    util_pct = 0;
-    if (!percent)
-        return 0;
     double wanted[RATES];
     bool given[RATES];
     memcpy(wanted, counters, sizeof wanted);
@@ -98,10 +88,37 @@ static int set_load(int percent, int watts)
             .unit = contexts[i].unit, .is_burst = true, .context = contexts[i].index};
         set_rates(node, &drafts[i], count > 1, wanted, given);
     }
-    if (!(bursts = start_loads(node, drafts, count, NEVER)))
+    return start_loads(node, drafts, count, duration);
+}
+
+static int set_load(int percent, int watts)
+{
+    if (percent < 0 || percent > 100)
+        return refuse("utilisation must be from 0 to 100");
+    if (percent == util_pct && watts == power_w)
+        return 0;
+    for (int i = 0; bursts && i < count; i++)
+        bursts[i].end = now();
+    bursts = NULL;
+    util_pct = 0;
+    if (!percent)
+        return 0;
+    if (!(bursts = start_burst(percent, watts, NEVER)))
         return -1;
     util_pct = percent;
     power_w = watts;
+    return 0;
+}
+
+/* Kernels that follow one another without a gap are one burst. */
+static int launch(int microseconds)
+{
+    if (microseconds <= 0)
+        return refuse("a kernel must take more than 0 microseconds");
+    if (!queued || queued->end <= now())
+        return (queued = start_burst(100, 0, microseconds)) ? 0 : -1;
+    for (int i = 0; i < count; i++)
+        queued[i].end += microseconds;
     return 0;
 }
 
@@ -147,7 +164,7 @@ static void drop_lock(void) { pthread_mutex_unlock(&lock); }
 /* A forked child, such as a DataLoader's worker, has no share in its parent's load. */
 static void forget_parent(void)
 {
-    contexts = bursts = NULL;
+    contexts = bursts = queued = NULL;
     util_pct = 0;
     drop_lock();
 }
@@ -172,6 +189,18 @@ int gpu_load_open(int device) { return locked(open_contexts, device); }
 int gpu_load_set_util(int percent) { return locked(set_util, percent); }
 /* Keeps them at 100% and this power from now on, as a rank that waits in a collective does. */
 int gpu_load_spin(int watts) { return locked(spin, watts); }
+/* Queues a kernel that takes this long, and returns at once, as CUDA does. */
+int gpu_load_launch(int microseconds) { return locked(launch, microseconds); }
+/* Returns once the queue is empty. Meanwhile it spins on the CPU, as CUDA does by default. */
+int gpu_load_synchronize(void)
+{
+    take_lock();
+    usec end = queued ? queued->end : 0;
+    drop_lock();
+    while (now() < end)
+        continue;
+    return 0;
+}
 /* Fixes one counter from now on, whatever the power. With a negative value it follows again. */
 int gpu_load_set_counter(const char *name, int value)
 {

@@ -19,20 +19,25 @@ from pymon.analysis.series import Outline, Series
 from pymon.analysis.spans import Label, RowLabels, Span
 from pymon.analysis.stacks import GpuSamples, Sample, Spot, ThreadState
 from pymon.arrays import Floats, Indices, running_total
+from pymon.classifiers import frames
 from pymon.classifiers.frames import Frame
 from pymon.classifiers.waiting import NOISE_PCT
 
 _SPINNING = 50.0  # Stands for a hung GPU: neither work, nor a sign that the CPU does the work
 # A sample speaks for the time around it, up to this long or this many of the longer gaps.
 _LEAST_REACH_S, _REACH_GAPS = 15.0, 3.0
+_BURST_GAP_S = 1.0  # Samples that are closer together belong to one burst.
 # A place is usual for a busy GPU if it has this share of the busy samples, and this many.
 _USUAL_SHARE, _FEWEST_USUAL = 0.3, 2
 # Samples that fall short of the idle time by no more than chance, in standard errors, get all of
 # it, but never more than this multiple of their own time.
 _CHANCE, _MOST_STRETCH = 1.5, 1.5
+# The GPU is idler or busier at one line than at the others if their mean utilisations differ by
+# this many standard errors, and by this many points.
+_CLEAR_ERRORS, _CLEAR_POINTS = 3.0, 5.0
 # A GPU may well be at work while these go on.
 _AMBIGUOUS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
-_FIRST, _SECOND, _LAST, _NEVER = range(4)
+_FIRST, _SECOND, _THIRD, _LAST, _NEVER = range(5)
 _TIMELINE_BINS = 240
 
 
@@ -43,6 +48,9 @@ class Charge(NamedTuple):
     label: Label
     spot: Spot
     seconds: float = 0.0
+    # A burst that stands for unwatched time is one piece of evidence. Its samples err together,
+    # so this one's variance is `seconds` squared times this.
+    repeats: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,7 @@ def charge_idle_time(
     least = max(_USUAL_SHARE * busy.total(), _FEWEST_USUAL)
     usual = frozenset(frame for frame, count in busy.items() if count >= least)
     gaps = np.diff([sample.time for sample in samples.stacks])
+    gaps = gaps[gaps > _BURST_GAP_S]
     reach_s = max(_LEAST_REACH_S, _REACH_GAPS * float(np.quantile(gaps, 0.9)) if len(gaps) else 0)
 
     charges, seconds = [], {}
@@ -90,27 +99,24 @@ def charge_idle_time(
             continue
         own = [(sample, row) for sample, row, _ in placed[label]]
         levels = [level for *_, level in placed[label]]
-        spots = [_given(s.spot, level) for (s, _), level in zip(own, levels, strict=True)]
-        charged = np.zeros(len(own))
+        spots = [_given(s.spot, level, label) for (s, _), level in zip(own, levels, strict=True)]
+        charged, repeats = np.zeros(len(own)), np.ones(len(own))
         if label != Label.BUSY:
-            tiers = np.array(
-                [_tier(*pair, label, usual) for pair in zip(spots, levels, strict=True)]
-            )
-            if np.median(levels) <= NOISE_PCT:
-                # Where the GPU stops altogether, a sample beside some work is at a stall's edge.
-                tiers = np.maximum(tiers, np.where(np.array(levels) > NOISE_PCT, _SECOND, _FIRST))
+            lines = _numbered((spot.reading.frame, spot.reading.activity) for spot in spots)
+            tiers = _tiers(spots, np.array(levels, float), lines, label, usual)
             # Leave out all other rows, so that the end of one stall adjoins the next one's start.
             clock, idle = running_total(label_cover), running_total(idle_share * label_cover)
             at = np.array([clock[row] + sample.time - series.start[row] for sample, row in own])
             starts, ends = _nearest_sample_spans(at, float(clock[-1]), reach_s)
             idle_s = float((np.interp(ends, clock, idle) - np.interp(starts, clock, idle)).sum())
-            charged = _divide(idle_s, ends - starts, tiers)
+            spans_s, repeats = _spread_gaps(at, starts, ends, lines)
+            charged = _divide(idle_s, spans_s, repeats, tiers)
+            if label != Label.SPINNING:
+                spots = [_blamed(s) if part else s for s, part in zip(spots, charged, strict=True)]
             explained = idle_share * (labels == label) * charged.sum() / max(seconds[label], 1e-9)
             _draw(shares, explained, clock, at, spots, charged)
-        charges += [
-            Charge(sample.time, label, spot, part)
-            for (sample, _), spot, part in zip(own, spots, charged.tolist(), strict=True)
-        ]
+        parts = zip(own, spots, charged.tolist(), repeats.tolist(), strict=True)
+        charges += [Charge(s.time, label, spot, part, r) for (s, _), spot, part, r in parts]
 
     def labels_at(times: list[float]) -> list[Label]:
         found = _rows_at(series, cover, times)
@@ -136,24 +142,77 @@ def _rows_at(series: Series, cover: Floats, times: list[float]) -> Indices:
     return np.where(covered, rows, -1)
 
 
-def _given(spot: Spot, util_pct: float) -> Spot:
-    """Correct a stack's activity by the GPU: a model that runs beside an idle GPU is on the CPU."""
-    if util_pct > NOISE_PCT or spot.reading.activity not in ("running_model", "waiting_for_gpu"):
-        return spot
-    activity = "waiting" if spot.state in ("waiting", "sleeping") else "cpu_code"
+def _given(spot: Spot, util_pct: float, label: Label) -> Spot:
+    """Correct a stack's activity by the GPU's own state."""
+    activity = spot.reading.activity
+    if label == Label.SPINNING and activity in ("cpu_code", "running_model"):
+        activity = "waiting_for_gpu"  # The CPU spins too, in whichever call synchronises next.
+    elif util_pct <= NOISE_PCT and activity == "running_model":
+        activity = "waiting" if spot.state in ("waiting", "sleeping") else "cpu_code"
+    elif util_pct <= NOISE_PCT:
+        return _blamed(spot)
     return spot._replace(reading=spot.reading._replace(activity=activity))
 
 
-def _tier(spot: Spot, util_pct: float, label: Label, usual: Collection[Frame]) -> int:
-    """Rank how surely the GPU was idle at a sample. CUDA lets the CPU run ahead of the GPU."""
+def _blamed(spot: Spot) -> Spot:
+    """A line for which the GPU waited was not waiting for the GPU, whatever it calls."""
+    if spot.reading.activity != "waiting_for_gpu":
+        return spot
+    reading = frames.as_cpu_code(spot.stack, spot.reading)
+    if spot.state in ("waiting", "sleeping"):
+        reading = reading._replace(activity="waiting")
+    return spot._replace(reading=reading)
+
+
+def _numbered(keys: Iterable[object]) -> Indices:
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _tiers(
+    spots: Sequence[Spot], levels: Floats, lines: Indices, label: Label, usual: Collection[Frame]
+) -> Indices:
+    """Rank how surely the GPU was idle at each sample. CUDA lets the CPU run ahead of the GPU.
+
+    The GPU's reading at that moment decides, if it is clear. It covers a sixth of a second or more,
+    so next come the mean readings at the whole line. Only then does it matter what the line calls.
+    """
+    if label == Label.SPINNING:
+        return np.full(len(spots), _FIRST)
+    tiers = np.array([_tier_by_activity(spot, usual) for spot in spots])
+    contrast = _contrast(levels, _numbered(spot.reading.frame for spot in spots))
+    may_synchronise = np.array([spot.reading.activity == "waiting_for_gpu" for spot in spots])
+    tiers[contrast < 0] = _FIRST
+    tiers[contrast > 0] = np.where(may_synchronise, _NEVER, np.maximum(tiers, _THIRD))[contrast > 0]
+    if np.median(levels) <= NOISE_PCT:
+        # Where the GPU stops altogether, a sample beside some work is at a stall's edge, unless
+        # its line is seen within the stall too.
+        within = np.bincount(lines, levels <= NOISE_PCT) > 0
+        tiers = np.where(within[lines], tiers, np.maximum(tiers, _SECOND))
+    tiers[levels <= NOISE_PCT] = _FIRST
+    tiers[levels >= BUSY_PCT] = _NEVER
+    return tiers
+
+
+def _tier_by_activity(spot: Spot, usual: Collection[Frame]) -> int:
     activity = spot.reading.activity
-    if util_pct <= NOISE_PCT or label == Label.SPINNING:
-        return _FIRST
-    if util_pct >= BUSY_PCT or activity == "waiting_for_gpu":
-        return _NEVER
+    if activity == "waiting_for_gpu":
+        return _LAST if frames.other_calls(spot.stack[-1]) else _NEVER
     if activity == "running_model" or spot.reading.frame in usual:
-        return _LAST
+        return _THIRD
     return _SECOND if activity in _AMBIGUOUS else _FIRST
+
+
+def _contrast(levels: Floats, lines: Indices) -> Floats:
+    """Give 1 where the GPU is clearly busier at a sample's line than elsewhere, and -1 if idler."""
+    counts, sums = np.bincount(lines), np.bincount(lines, levels)
+    others = np.maximum(len(levels) - counts, 1)
+    difference = np.where(counts < len(levels), sums / counts - (levels.sum() - sums) / others, 0.0)
+    least = np.maximum(
+        _CLEAR_ERRORS * levels.std() * np.sqrt(1 / counts + 1 / others), _CLEAR_POINTS
+    )
+    signs: Floats = np.sign(difference) * (np.abs(difference) >= least)
+    return signs[lines]
 
 
 def _nearest_sample_spans(at: Floats, end: float, reach_s: float) -> tuple[Floats, Floats]:
@@ -165,13 +224,39 @@ def _nearest_sample_spans(at: Floats, end: float, reach_s: float) -> tuple[Float
     )
 
 
-def _divide(idle_s: float, spans_s: Floats, tiers: Indices) -> Floats:
+def _spread_gaps(at: Floats, starts: Floats, ends: Floats, lines: Indices) -> tuple[Floats, Floats]:
+    """Give each sample's seconds, and its `Charge.repeats`.
+
+    The samples at a burst's edges know no more of the unwatched time beside them than their
+    neighbours do. So that time is shared among as much of the burst as it is long.
+    """
+    bursts = np.cumsum(np.diff(at, prepend=at[0]) > _BURST_GAP_S)
+    first = np.searchsorted(bursts, bursts)
+    stop = np.searchsorted(bursts, bursts, "right")
+    places = np.arange(len(at))
+    before_s = np.where(places == first, np.maximum(at - starts, 0.0), 0.0)
+    after_s = np.where(places == stop - 1, np.maximum(ends - at, 0.0), 0.0)
+    changes = np.zeros(len(at) + 1)
+    for gap_s, begin, end in (
+        (before_s, places, np.clip(np.searchsorted(at, at + before_s), places + 1, stop)),
+        (after_s, np.clip(np.searchsorted(at, at - after_s), first, places), places + 1),
+    ):
+        np.add.at(changes, begin, gap_s / (end - begin))
+        np.subtract.at(changes, end, gap_s / (end - begin))
+    unwatched_s = np.maximum(np.cumsum(changes[:-1]), 0.0)
+    spans_s = np.maximum(ends - starts - before_s - after_s, 0.0) + unwatched_s
+    groups = _numbered(zip(bursts.tolist(), lines.tolist(), strict=True))
+    shared = unwatched_s * (np.bincount(groups, unwatched_s)[groups] - unwatched_s)
+    return spans_s, 1 + shared / np.maximum(spans_s, 1e-9) ** 2
+
+
+def _divide(idle_s: float, spans_s: Floats, repeats: Floats, tiers: Indices) -> Floats:
     """Give idle time to the surest samples first. What none can account for stays unexplained."""
     charged, whole_s = np.zeros(len(spans_s)), float(spans_s.sum())
     share = min(idle_s / whole_s, 1.0) if whole_s else 0.0
-    chance_s = _CHANCE * math.sqrt(share * (1 - share) * float((spans_s**2).sum()))
+    chance_s = _CHANCE * math.sqrt(share * (1 - share) * float((spans_s**2 * repeats).sum()))
     left_s = idle_s
-    for tier in (_FIRST, _SECOND, _LAST):
+    for tier in range(_NEVER):
         own = spans_s * (tiers == tier)
         if not (own_s := float(own.sum())):
             continue
@@ -200,17 +285,27 @@ def _draw(
         shares[activity] += explained * (activities == activity)[nearest]
 
 
+def standard_error(charges: Iterable[Charge]) -> float:
+    """Give the uncertainty of these charges' sum, in seconds."""
+    errors: dict[object, float] = defaultdict(float)
+    for charge in charges:  # One sample may be charged for several GPUs.
+        errors[charge.spot.process, charge.time] += charge.seconds * math.sqrt(charge.repeats)
+    return math.hypot(*errors.values())
+
+
 def places(charges: Iterable[Charge], whole_s: float, scale: float = 1.0) -> tuple[Place, ...]:
     """Add up charges by line, costliest first. Shares are of `whole_s`; `scale` is for hours."""
-    groups: dict[tuple[str, int, str, str], list[Charge]] = defaultdict(list)
+    groups: dict[tuple[str, str, int], list[Charge]] = defaultdict(list)
     for charge in charges:
         if charge.seconds > 0:
-            (file, function, line, _), _, activity, *_ = charge.spot.reading
-            groups[file, line, function, activity].append(charge)
+            groups[charge.spot.reading.frame[:3]].append(charge)
     found = []
-    for (file, line, function, activity), group in groups.items():
-        seconds = sum(charge.seconds for charge in group)
-        [(inside, _)] = Counter(charge.spot.reading.inside for charge in group).most_common(1)
+    for (file, function, line), group in groups.items():
+        kinds: dict[tuple[str, str | None], float] = defaultdict(float)
+        for charge in group:
+            kinds[charge.spot.reading.activity, charge.spot.reading.inside] += charge.seconds
+        seconds = sum(kinds.values())
+        activity, inside = max(kinds, key=kinds.__getitem__)
         place = Place(
             file=file,
             line=line,
@@ -230,7 +325,7 @@ def merge_places(parts: Iterable[Place], whole_hours: float) -> tuple[Place, ...
     """Add up the places of an array's tasks."""
     merged: dict[tuple[object, ...], Place] = {}
     for place in parts:
-        key = (place.file, place.line, place.function, place.activity)
+        key = (place.file, place.line, place.function)
         first = merged.get(key, replace(place, gpu_hours=0.0, samples=0))
         hours, samples = first.gpu_hours + place.gpu_hours, first.samples + place.samples
         share_pct = min(100 * hours / whole_hours, 100.0) if whole_hours else 0.0

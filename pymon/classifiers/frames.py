@@ -28,6 +28,9 @@ ACTIVITIES = {
     "waiting_for_gpu": "waiting for the GPU",
 }
 
+# IPython names a cell by its number, and newer kernels by a hash of its text.
+_NOTEBOOK_CELL = re.compile(r"^<ipython-input-(\d+)-|/ipykernel_\d+/(\d+)\.py$")
+
 
 class Frame(NamedTuple):
     file: str
@@ -37,7 +40,15 @@ class Frame(NamedTuple):
     calls: str = ""
 
     def __str__(self) -> str:
+        if self == _BETWEEN_CELLS:
+            return "the notebook, while no cell was running"
+        if cell := _NOTEBOOK_CELL.search(self.file):
+            name = f"cell In[{cell[1]}]" if cell[1] else f"notebook cell {cell[2]}"
+            return f"{name}, line {self.line} in {self.function}"
         return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+
+
+_BETWEEN_CELLS = Frame("<notebook>", "<no cell>", 0)
 
 
 class StackMeaning(NamedTuple):
@@ -60,8 +71,11 @@ class _Known(NamedTuple):
 
 # Details that the advice depends on
 NO_WORKERS, WORKERS, EPOCH_START, LAUNCHER = "no workers", "workers", "epoch start", "launcher"
+NO_CELL = "no cell"
 
-_LOADER = "torch/utils/data/dataloader.py"
+BACKWARD = ("backward", "grad", "_engine_run_backward")
+
+_LOADERS = "torch/utils/data/dataloader.py torchdata/stateful_dataloader/stateful_dataloader.py"
 _LIGHTNING = ("lightning/pytorch/", "pytorch_lightning/")
 _SAVING = "save save_checkpoint _save_checkpoint save_pretrained save_model save_state save_weights"
 
@@ -82,7 +96,8 @@ _KNOWN = (
            "barrier monitored_barrier _store_based_barrier init_process_group new_group all_reduce "
            "all_gather all_gather_object all_gather_into_tensor all_to_all all_to_all_single "
            "broadcast broadcast_object_list gather gather_object reduce reduce_scatter "
-           "reduce_scatter_tensor scatter send recv destroy_process_group",
+           "reduce_scatter_tensor scatter send recv destroy_process_group all_gather_single "
+           "reduce_scatter_single send_object_list recv_object_list scatter_object_list",
            "torch.distributed.{function}"),
     _Known("waiting_for_ranks", "torch/distributed/utils.py",
            "_verify_param_shape_across_processes _sync_params_and_buffers",
@@ -93,9 +108,9 @@ _KNOWN = (
     _Known("waiting_for_ranks", "tensorflow/python/ops/collective_ops.py horovod/torch/mpi_ops.py"),
 
     _Known("loading_data", "torch/utils/data/_utils/fetch.py", "", "DataLoader", NO_WORKERS),
-    _Known("loading_data", _LOADER, "_get_iterator _shutdown_workers", "DataLoader", EPOCH_START),
-    _Known("loading_data", _LOADER, "_get_data _try_get_data", "DataLoader", WORKERS),
-    _Known("loading_data", _LOADER, "", "DataLoader"),
+    _Known("loading_data", _LOADERS, "_get_iterator _shutdown_workers", "DataLoader", EPOCH_START),
+    _Known("loading_data", _LOADERS, "_get_data _try_get_data", "DataLoader", WORKERS),
+    _Known("loading_data", _LOADERS, "", "DataLoader"),
     _Known("loading_data", "tensorflow/python/data/", "", "tf.data"),
     _Known("loading_data", _lightning("loops/fetchers.py"), "", "DataLoader"),
     _Known("loading_data", "keras/src/trainers/data_adapters/ grain/ nvidia/dali/ webdataset/"),
@@ -109,8 +124,11 @@ _KNOWN = (
     _Known("downloading", "keras/src/utils/file_utils.py", "get_file"),
     _Known("downloading", "urllib/request.py http/client.py urllib3/ requests/ httpx/"),
 
-    _Known("compiling", "torch/_dynamo/convert_frame.py torch/_inductor/compile_fx.py"
-           " torch/_inductor/async_compile.py triton/compiler/", "", "torch.compile"),
+    _Known("compiling", "torch/_dynamo/convert_frame.py torch/_inductor/async_compile.py"
+           " triton/compiler/", "", "torch.compile"),
+    # With CUDA graphs, every step passes through this file's `run`.
+    _Known("compiling", "torch/_inductor/compile_fx.py", "compile_fx compile_fx_inner "
+           "_compile_fx_inner fx_codegen_and_compile codegen_and_compile", "torch.compile"),
     _Known("compiling", "torch/utils/cpp_extension.py", "_jit_compile"),
     _Known("compiling", "torch/jit/_script.py torch/jit/_trace.py", "script trace trace_module"),
     _Known("compiling", "jax/_src/compiler.py jax/_src/interpreters/mlir.py"
@@ -142,13 +160,14 @@ _KNOWN = (
     _Known("exiting", "threading.py", "_shutdown"),
     _Known("exiting", "multiprocessing/util.py", "_exit_function"),
 
-    _Known("waiting_for_gpu", "torch/cuda/", "synchronize"),
+    _Known("waiting_for_gpu", "torch/cuda/ torch/accelerator/", "synchronize"),
     _Known("waiting_for_gpu", "torch/amp/grad_scaler.py", "_maybe_opt_step"),
+    _Known("waiting_for_gpu", "accelerate/utils/operations.py", "send_to_device"),
     _Known("waiting_for_gpu", "jax/_src/", "_value block_until_ready"),
     _Known("waiting_for_gpu", "tensorflow/python/framework/ops.py", "_numpy"),
     _Known("running_model", "torch/autograd/", "backward grad", "backward"),
     _Known("running_model", "torch/nn/ torch/optim/ transformers/generation/ jax/_src/pjit.py"
-           " tensorflow/python/eager/"),
+           " tensorflow/python/eager/ torch/_inductor/cudagraph_trees.py"),
 
     _Known("waiting", "subprocess.py", "wait communicate"),
     _Known("waiting", "threading.py", "wait join"),
@@ -156,8 +175,32 @@ _KNOWN = (
 )
 # fmt: on
 
-# C functions, by the last part of their name, that make the CPU wait for the GPU's queue
-_SYNCHRONISING = {"item", "cpu", "tolist", "numpy", "synchronize", "block_until_ready"}
+# C functions, by the last part of their name, in which the CPU may wait for the GPU's queue
+_SYNCHRONISING = {
+    "item",
+    "cpu",
+    "tolist",
+    "numpy",
+    "synchronize",
+    "block_until_ready",
+    "to",
+    "cuda",
+}
+_QUICK_BUILTINS = {"float", "int", "len", "range", "detach", "append"}
+# Installed packages that are surely not the user's own, beside those in `_KNOWN`
+_OTHER_LIBRARIES = (
+    "IPython Bio absl albumentations botocore click cv2 einops fire flax fsspec gym gymnasium "
+    "hydra ipykernel ipykernel_launcher.py jaxlib joblib jsonargparse lightning_fabric nltk "
+    "omegaconf optax optuna polars pyarrow pydantic ray rdkit rich scipy skimage sklearn spacy "
+    "stable_baselines3 submitit sympy timm tokenizers torchaudio torchmetrics tornado tqdm "
+    "traitlets trl typer tyro vllm xarray yaml zmq"
+)
+_LIBRARIES = {
+    *(path.partition("/")[0] for known in _KNOWN for path in known.files.split()),
+    *_OTHER_LIBRARIES.split(),
+}
+# A tracker that wraps one of these, or calls the user's code, is not logging meanwhile.
+_WRAPPED_BY_TRACKERS = ("fit", "backward", "forward", "train", "step")
 # These say nothing about which library call a line is in.
 _WRAPPERS = re.compile(r"_*(wrapp|decorat|inner|call|fn$|enter|exit).*|<.*")
 _LIBRARY_ROOT = re.compile(
@@ -190,6 +233,12 @@ def read_stack(stack: Sequence[Frame], state: str | None = None) -> StackMeaning
     # A library runs its own and others' code as it loads. Only named functions mean more there.
     loading = _library_import(stack)
     matches = [(row, at) for row, at in matches if at < loading or _KNOWN[row].functions]
+    wrapped = _wrapped_call(stack, place if own else -1)
+    matches = [
+        (row, at) for row, at in matches if at > wrapped or _KNOWN[row].activity != "logging"
+    ]
+    if not own and _awaits_a_cell(stack):
+        return StackMeaning(_BETWEEN_CELLS, None, "waiting", None, NO_CELL)
     if not matches:
         return StackMeaning(
             frame, _inside(stack, place), _activity_of_line(stack[-1], state), caller
@@ -208,28 +257,70 @@ def read_stack(stack: Sequence[Frame], state: str | None = None) -> StackMeaning
     return StackMeaning(frame, inside, activity, caller, known.detail)
 
 
+def as_cpu_code(stack: Sequence[Frame], meaning: StackMeaning) -> StackMeaning:
+    """Read again a line that seemed to wait for the GPU, when the GPU shows that it did not."""
+    others = other_calls(stack[-1])
+    inside = meaning.inside if not others else others[0] if len(others) == 1 else None
+    return meaning._replace(activity="cpu_code", inside=inside)
+
+
+def other_calls(frame: Frame) -> list[str]:
+    """List the calls on a line that may take long without waiting for the GPU."""
+    harmless = _SYNCHRONISING | _QUICK_BUILTINS
+    return [name for name in frame.calls.split() if name.rpartition(".")[2] not in harmless]
+
+
 def own_frames(stack: Sequence[Frame]) -> list[int]:
     """List the positions of the user's frames.
 
-    A program that was installed with pip lies among the libraries. Then the package that was
-    started stands for the user's code.
+    A program that was installed with pip lies among the libraries. So if no file of the user's
+    does more than launch it, the packages that are no known library stand for the user's code.
     """
     paths = [library_path(frame.file) for frame in stack]
     own = [at for at, path in enumerate(paths) if path is None and not _is_stub(stack, at)]
-    if own:
+    if any(stack[at].function not in ("<module>", "main") for at in own):
         return own
     packages = {
         at: path.partition("/")[0]
         for at, path in enumerate(paths)
-        if path and not _STANDARD_LIBRARY.match(stack[at].file)
+        if path and not _STANDARD_LIBRARY.match(stack[at].file) and "/torchinductor_" not in path
     }
+    importing = _library_import(stack)
+    unknown = {at: name for at, name in packages.items() if name not in _LIBRARIES}
+    if (first := min(unknown, default=importing)) < importing and _may_be_program(stack, first):
+        installed = [at for at, name in unknown.items() if name == unknown[first]]
+        return sorted([*own, *(at for at in installed if at < importing)])
     started = next(iter(packages.values()), None)
+    if own or started in ("ipykernel", "ipykernel_launcher.py"):
+        return own
     imports = [at for at, frame in enumerate(stack) if frame.function == "_find_and_load"]
     if started == "torch" and imports and imports[0] > 0:
         return [imports[0] - 1]  # torchrun is loading PyTorch, whose lines are nobody's own.
     if started == "torch":  # A launcher or a loader worker, which may run any library's code
         return list(packages)
     return [at for at, package in packages.items() if package == started]
+
+
+def _may_be_program(stack: Sequence[Frame], at: int) -> bool:
+    """Tell that a frame is no helper of a library that is known to be doing something else."""
+    rows = (_row_of(frame) for frame in stack[:at])
+    callers = (_KNOWN[row] for row in rows if row is not None)
+    return all(each.activity == "running_model" or each.detail == NO_WORKERS for each in callers)
+
+
+def _wrapped_call(stack: Sequence[Frame], own_place: int) -> int:
+    """Give the position of the innermost frame that shows a tracker above it to be a wrapper."""
+    for at in range(len(stack) - 1, own_place, -1):
+        row = _row_of(stack[at])
+        is_tracker = row is not None and _KNOWN[row].activity == "logging"
+        if stack[at].function in _WRAPPED_BY_TRACKERS and not is_tracker:
+            return at
+    return own_place
+
+
+def _awaits_a_cell(stack: Sequence[Frame]) -> bool:
+    is_kernel = any(frame.file.endswith("ipykernel/kernelapp.py") for frame in stack[:6])
+    return is_kernel and stack[-1].file.endswith("/selectors.py")
 
 
 def _library_import(stack: Sequence[Frame]) -> int:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from pymon.classifiers.frames import LAUNCHER, StackMeaning
 
 _MOST_PROCESSES = 64  # Of one node. Those that have not been seen for longest are forgotten.
-# The sampler visits processes in turn, and does not say when one ends. A process, or its stack,
-# is out of date once another visit has come round this many times without it.
+# The sampler does not say when a process ends. A process is out of date once another has been
+# visited this many times without it. Its stack is, after as many turns of all the processes.
 _TURNS = 6
 
 
@@ -28,6 +28,7 @@ class Sighting(NamedTuple):
 class _ProcessHistory:
     latest: Sighting
     with_stack: Sighting | None = None
+    visits_since_stack: int = 0
     visits: deque[float] = field(default_factory=lambda: deque(maxlen=_TURNS))
 
     @property
@@ -48,9 +49,10 @@ class RankTracker:
         process = self._processes.setdefault(pid, _ProcessHistory(seen))
         process.latest = max(process.latest, seen, key=lambda each: each.time)
         if reading:
-            process.with_stack = seen
+            process.with_stack, process.visits_since_stack = seen, 0
         else:
             process.visits.append(seen.time)
+            process.visits_since_stack += 1
         if len(self._processes) > _MOST_PROCESSES:
             del self._processes[min(self._processes, key=lambda p: self._processes[p].latest.time)]
 
@@ -64,7 +66,7 @@ class RankTracker:
             if seen.time < since or (gpus and gpus <= taken):
                 continue
             taken |= gpus
-            if stacked and stacked.time >= process.overdue_before:
+            if stacked and process.visits_since_stack < _TURNS * len(self._processes):
                 seen = stacked._replace(gpus=seen.gpus)
             if seen.gpus or not seen.reading or seen.reading.detail != LAUNCHER:
                 found.append(seen)

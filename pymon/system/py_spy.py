@@ -1,12 +1,18 @@
-"""Reads another process's Python stacks with py-spy, which never pauses it in this mode."""
+"""Reads another process's Python stacks with py-spy, which never pauses it in this mode.
+
+Attaching to a process with PyTorch loaded takes about 50 ms, and each further sample about 1 ms.
+So most samples are taken in *bursts* of `py-spy record`, which stays attached for some seconds.
+"""
 
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pymon
@@ -14,8 +20,13 @@ from pymon.classifiers.frames import Frame
 from pymon.config import Config
 from pymon.system import procfs
 
-_TIMEOUT_S = 5.0  # A dump takes about 10 ms, or longer while the job uses all of its CPUs.
-_MOST_BYTES = 4 << 20
+SAMPLES_PER_S = 6  # In a burst. py-spy spaces them at random.
+_TIMEOUT_S = 5.0  # Of silence. py-spy is slow while the job uses all of its CPUs.
+_MOST_BYTES, _LONGEST_MESSAGE = 4 << 20, 2000
+_PROGRESS = re.compile(rb" (\d+)/\d+\s*$")  # The samples so far. At its end it is drawn once more.
+_THREAD_TITLE = re.compile(r"thread \((?:(\d+)|\w+)\)(?:: (.*))?", re.DOTALL)
+_TRACE_DESCRIPTOR = 3
+_MALFORMED = (ValueError, KeyError, IndexError, TypeError, RecursionError)
 _DENIED = (b"Permission Denied", b"(os error 1)", b"(os error 13)")
 
 
@@ -31,11 +42,20 @@ class HungError(ReadError):
     """py-spy gave no answer in time."""
 
 
+class NoBurstsError(ReadError):
+    """The moments of a burst's samples cannot be told, so single dumps must do."""
+
+
 class Thread(NamedTuple):
     name: str | None  # None for the main thread
-    id: int | None  # The kernel's, in the process's own PID namespace
-    is_active: bool
+    id: int | None  # The kernel's, in the process's own PID namespace. Python 3.10 gives none.
     stack: list[Frame]  # Outermost first
+    changed_at: float = 0.0  # In a burst, when it last had another stack than before
+
+
+class Burst(NamedTuple):
+    samples: list[tuple[float, list[Thread]]]  # By `time.monotonic`, with the main thread first
+    uncertainty_s: float  # Of those times
 
 
 def find(config: Config) -> str | None:
@@ -85,53 +105,98 @@ class PySpy:
 
     def dump(self, pid: int) -> list[Thread]:
         """Return the process's threads, the main one first. Raises ReadError."""
-        if not self._reap(0.0):
-            raise HungError("an earlier py-spy cannot be killed")
-        output = self._run(pid)
-        if any(words in output for words in _DENIED) and not output.startswith(b"["):
-            raise DeniedError("permission denied")
+        with _Channel(*os.pipe()) as output:
+            arguments = ["dump", "--json", "--pid", str(pid)]
+            text = b"".join(data for _, data in self._run(arguments, output, output))
         try:
-            return _parse(output)
-        except (ValueError, KeyError, TypeError, RecursionError):
-            first_line = output.decode(errors="replace").strip().partition("\n")[0]
-            raise ReadError(first_line[:200] or "py-spy ended without an answer") from None
+            return _parse_dump(text)
+        except _MALFORMED:
+            raise _failure(text) from None
 
-    def kill(self) -> None:
-        """Kill a running py-spy. Another thread may call this."""
+    def burst(self, pid: int, seconds: int, on_sample: Callable[[float], None]) -> Burst:
+        """Sample the process for about that long, and call `on_sample` as each sample is taken.
+
+        py-spy writes only at its end, and only how the stacks changed. But on a terminal it draws
+        its progress after each sample, which tells the samples' moments as they pass.
+        """
+        arguments = ["record", "--idle", "--threads", "--full-filenames", "--capture"]
+        arguments += ["--format", "chrometrace", "--output", f"/proc/self/fd/{_TRACE_DESCRIPTOR}"]
+        arguments += ["--rate", str(SAMPLES_PER_S), "--duration", str(seconds), "--pid", str(pid)]
+        try:
+            terminal = _Channel(*os.openpty())
+        except OSError as error:
+            raise NoBurstsError(f"no terminal can be opened: {error.strerror}") from None
+        moments, count, trace, said, began = [], 0, b"", b"", time.monotonic()
+        with terminal, _Channel(*os.pipe()) as output:
+            for channel, data in self._run(arguments, terminal, output):
+                if channel is output:
+                    trace, ended = trace + data, time.monotonic()
+                    continue
+                said = (said + data)[-_LONGEST_MESSAGE:]
+                if (progress := _PROGRESS.search(data)) and int(progress[1]) > count:
+                    count = int(progress[1])
+                    moments.append(time.monotonic())
+                    on_sample(moments[-1])
+        try:
+            events = json.loads(trace)
+            samples = list(_replay(events, began, moments))
+        except _MALFORMED:
+            if b"--capture" in said:
+                raise NoBurstsError("this py-spy has no --capture") from None
+            raise _failure(said) from None
+        if events and not moments and not re.search(rb" \d+/\d+", said):
+            raise NoBurstsError("this py-spy shows no progress")
+        return Burst(samples, ended - began - events[-1]["ts"] / 1e6 if events else 0.0)
+
+    def send(self, number: signal.Signals) -> None:
+        """Signal a running py-spy. SIGINT ends a burst early. Another thread may call this."""
         if child := self._child:
             with contextlib.suppress(OSError):
-                os.kill(child, signal.SIGKILL)
+                os.kill(child, number)
 
-    def _run(self, pid: int) -> bytes:
+    def _run(
+        self, arguments: Sequence[str], messages: "_Channel", trace: "_Channel"
+    ) -> Iterator[tuple["_Channel", bytes]]:
+        """Run py-spy, and yield what it writes as that arrives."""
+        if not self._reap(0.0):
+            raise HungError("an earlier py-spy cannot be killed")
+        self._start(arguments, messages, trace)
+        unread, size = {each.reader: each for each in (messages, trace)}, 0
+        try:
+            for channel in unread.values():
+                channel.close_writer()
+            while unread and size <= _MOST_BYTES:
+                if not (ready := select.select(unread, [], [], _TIMEOUT_S)[0]):
+                    raise HungError(f"py-spy gave no answer within {_TIMEOUT_S:g} s")
+                for descriptor in ready:
+                    if data := unread[descriptor].read():
+                        size += len(data)
+                        yield unread[descriptor], data
+                    else:
+                        del unread[descriptor]
+        finally:
+            self.send(signal.SIGKILL)
+            self._reap(1.0)
+
+    def _start(self, arguments: Sequence[str], messages: "_Channel", trace: "_Channel") -> None:
         # The name has no path, in which a job's `pkill -f python` could find a match.
-        arguments = ["py-spy", "dump", "--nonblocking", "--json", "--pid", str(pid)]
-        reader, writer = os.pipe()
-        with open(reader, "rb", buffering=0) as pipe:
-            streams = [
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_DUP2, writer, 1),
-                (os.POSIX_SPAWN_DUP2, writer, 2),
-            ]
-            try:
-                self._child = os.posix_spawn(self._program, arguments, {}, file_actions=streams)
-            except OSError as error:
-                raise ReadError(f"{self._program} cannot be started: {error.strerror}") from None
-            finally:
-                os.close(writer)
-            # If the job runs out of RAM at this moment, py-spy should be what the kernel kills.
-            score_path = f"/proc/{self._child}/oom_score_adj"
-            with contextlib.suppress(OSError), open(score_path, "wb", buffering=0) as score:
-                score.write(b"1000")
-            output, deadline = b"", time.monotonic() + _TIMEOUT_S
-            try:
-                while select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
-                    if not (more := pipe.read(1 << 16)) or len(output) > _MOST_BYTES:
-                        return output
-                    output += more
-                raise HungError(f"py-spy gave no answer within {_TIMEOUT_S:g} s")
-            finally:
-                self.kill()
-                self._reap(1.0)
+        command = ["py-spy", *arguments, "--nonblocking"]
+        streams = [
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_DUP2, messages.writer, 1),
+            (os.POSIX_SPAWN_DUP2, messages.writer, 2),
+            (os.POSIX_SPAWN_DUP2, trace.writer, _TRACE_DESCRIPTOR),
+        ]
+        try:
+            self._child = os.posix_spawn(
+                self._program, command, {"TERM": "vt100"}, file_actions=streams
+            )
+        except OSError as error:
+            raise ReadError(f"{self._program} cannot be started: {error.strerror}") from None
+        # If the job runs out of RAM at this moment, py-spy should be what the kernel kills.
+        score_path = f"/proc/{self._child}/oom_score_adj"
+        with contextlib.suppress(OSError), open(score_path, "wb", buffering=0) as score:
+            score.write(b"1000")
 
     def _reap(self, timeout_s: float) -> bool:
         """Wait that long for the child's end, and return whether there is no child now."""
@@ -146,19 +211,89 @@ class PySpy:
         return True
 
 
-def _parse(output: bytes) -> list[Thread]:
+class _Channel:
+    """A pipe or a terminal from py-spy, which is closed on leaving the context."""
+
+    def __init__(self, reader: int, writer: int) -> None:
+        self.reader, self.writer = reader, writer
+
+    def __enter__(self) -> "_Channel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close_writer()
+        os.close(self.reader)
+
+    def close_writer(self) -> None:
+        if self.writer >= 0:
+            os.close(self.writer)
+            self.writer = -1
+
+    def read(self) -> bytes:
+        try:
+            return os.read(self.reader, 1 << 16)
+        except OSError:  # That is how a terminal ends.
+            return b""
+
+
+def _failure(output: bytes) -> ReadError:
+    if any(words in output for words in _DENIED) and not output.startswith(b"["):
+        return DeniedError("permission denied")
+    first_line = output.decode(errors="replace").strip().partition("\n")[0].strip()
+    return ReadError(first_line[:200] or "py-spy ended without an answer")
+
+
+def _parse_dump(output: bytes) -> list[Thread]:
     threads = [
         Thread(
             thread["thread_name"] or "",
             thread["os_thread_id"],
-            thread["active"],
-            [_frame(frame) for frame in reversed(thread["frames"])],
+            [_frame(each["name"], each) for each in reversed(thread["frames"])],
         )
         for thread in reversed(json.loads(output))  # Python lists its newest thread first.
     ]
     return [thread._replace(name=None) for thread in threads[:1]] + threads[1:]
 
 
-def _frame(frame: dict[str, Any]) -> Frame:
+def _replay(
+    events: list[dict[str, Any]], began: float, moments: Sequence[float]
+) -> Iterator[tuple[float, list[Thread]]]:
+    """Give the threads at each moment, from a Chrome trace of frames that begin and end.
+
+    The trace's clock starts just after `began`. So a moment is sure to see its own sample's events,
+    and sees later ones only if they follow within `Burst.uncertainty_s`.
+    """
+    stacks: dict[int, list[Frame]] = {}  # The outermost frame is the thread's title.
+    threads: dict[int, Thread] = {}
+    # The trace closes by ending every frame, which no sample saw.
+    pending = [event for event in reversed(events) if event["ts"] < events[-1]["ts"]]
+    main = None
+    for moment in moments:
+        changed = set()
+        while pending and began + pending[-1]["ts"] / 1e6 <= moment:
+            event = pending.pop()
+            changed.add(key := event["tid"])
+            if event["ph"] == "E":
+                stacks[key].pop()
+            elif stack := stacks.setdefault(key, []):
+                stack.append(_frame(event["name"], event["args"]))
+            else:
+                stack.append(Frame("", event["name"], 0))
+        if main is None and stacks:
+            main = next(reversed(stacks))  # Python lists its newest thread first.
+        for key in changed:
+            title = _THREAD_TITLE.fullmatch(stacks[key][0].function) if stacks[key] else None
+            number, name = title.groups() if title else (None, None)
+            threads[key] = Thread(
+                None if key == main else name or "",
+                int(number) if number else None,
+                stacks[key][1:],
+                moment if key in threads else 0.0,
+            )
+        if threads:
+            yield moment, sorted(threads.values(), key=lambda thread: thread.name is not None)
+
+
+def _frame(name: object, place: dict[str, Any]) -> Frame:
     # Only some releases of py-spy and of Python put a method's class before its name.
-    return Frame(str(frame["filename"]), str(frame["name"]).rpartition(".")[2], int(frame["line"]))
+    return Frame(str(place["filename"]), str(name).rpartition(".")[2], int(place["line"]))

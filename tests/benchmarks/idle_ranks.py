@@ -1,4 +1,7 @@
-"""Eight Python ranks with eight forked workers each, whose simulated GPUs work and then idle."""
+"""Eight Python ranks with eight forked workers each, whose simulated GPUs work and then idle.
+
+They idle once the file that the first argument names exists. Further arguments are imported.
+"""
 
 import ctypes
 import multiprocessing
@@ -9,7 +12,7 @@ import sys
 import time
 
 RANKS = WORKERS = 8
-BUSY_S, DEPTH, RAM_MIB = 12, 20, 100
+DEPTH, RAM_MIB = 20, 100
 PR_SET_NAME = 15
 
 
@@ -26,6 +29,8 @@ def work(batches):
 
 
 def train(rank):
+    for module in sys.argv[2:]:
+        __import__(module)
     _model = b"w" * (RAM_MIB << 20)
     forking = multiprocessing.get_context("fork")
     batches = forking.Queue()
@@ -34,7 +39,8 @@ def train(rank):
     gpu = ctypes.CDLL("libgpu-load.so")
     assert gpu.gpu_load_open(rank) == 0 and gpu.gpu_load_set_memory(40_000) == 0
     gpu.gpu_load_set_util(95)
-    time.sleep(BUSY_S)
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(1)
     gpu.gpu_load_set_util(0)
     while True:
         descend(DEPTH, batches.get)
@@ -44,5 +50,5 @@ if "RANK" in os.environ:
     train(int(os.environ["RANK"]))
 else:
     envs = (os.environ | {"RANK": str(rank)} for rank in range(RANKS))
-    for process in [subprocess.Popen([sys.executable, __file__], env=env) for env in envs]:
+    for process in [subprocess.Popen([sys.executable, *sys.argv], env=env) for env in envs]:
         process.wait()

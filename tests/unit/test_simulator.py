@@ -364,6 +364,17 @@ def test_a_program_loads_a_gpu_from_its_own_process(gpu_node, connect):
     assert ask("processes(gpu(2)), nvmlDeviceGetUtilizationRates(gpu(2)).gpu") == ([], 0)
 
 
+def test_queued_kernels_run_while_the_program_goes_on(gpu_node, connect):
+    gpu_node.create("--no-noise")
+    ask, program = connect(), connect(init=False)
+    program("exec('import ctypes; load = ctypes.CDLL(\"libgpu-load.so\")')")
+    assert program("load.gpu_load_open(0), load.gpu_load_launch(0)") == (0, -1)
+    launch = "time.time(), [load.gpu_load_launch(300_000) for _ in range(3)], time.time()"
+    began, _, launched, _, done = program(f"{launch}, load.gpu_load_synchronize(), time.time()")
+    assert launched < began + 0.9 <= done + 0.001
+    assert busy_seconds(ask, 0) == pytest.approx(0.9, abs=0.05)
+
+
 COUNTERS = "gpm(lambda sample: nvmlGpmSampleGet(gpu(0), sample), 2, 5, 10, 21, 61)"
 MEMORY_UTIL = "nvmlDeviceGetUtilizationRates(gpu(0)).memory"
 

@@ -27,7 +27,12 @@ _MARKED_DIPS = 0.6  # The share of dips that must have one
 _MOST_MARKS_PER_DIP = 2  # A mark that is made all the time precedes every dip by chance.
 
 _STATE_VERBS = {"running": "ran", "sleeping": "slept", "io": "waited for I/O"}
-_ASYNC_SAVE = "Save asynchronously (torch.distributed.checkpoint.async_save), or less often."
+_SAVE_LESS = "Save less often, or write the same file from a background thread."
+_ASYNC_SAVE = (
+    " torch.distributed.checkpoint.async_save does that too, but writes another format: the code "
+    "that resumes must change with it, and cannot read today's checkpoints."
+)
+_LEAST_EXPLAINED_PCT = 40.0  # Causes that explain less of the time, together, give no advice.
 _LOCAL_DATA = (
     "Copy the data to node-local storage ($TMPDIR) at the job's start, as a few large files."
 )
@@ -46,6 +51,8 @@ _ADVICE = {
     "do it in the background.",
     "waiting": "Find what that line waits for. Let it run in the background, or as a job of its "
     "own.",
+    "running_model": "The CPU spends that time in the model itself, launching work that the GPU "
+    "finishes sooner. Use a bigger batch, or fewer launches (torch.compile, CUDA graphs).",
     "exiting": "The program has finished, but a thread or child process keeps it alive. Stop that "
     "at the end, or make it a daemon.",
     "waiting_for_ranks": "No rank was seen doing anything but wait. Check that all make the same "
@@ -60,32 +67,43 @@ class Advice(NamedTuple):
     is_about_data: bool = False
 
 
-def advise(case: Case, where: Whereabouts) -> Advice | None:
-    """Advise on the activity that took most of the time, or else on the threads' states."""
-    activity = where.activity
-    if activity is None:
-        return None if where.charges else _by_threads(case, where)
+def advise(
+    case: Case, where: Whereabouts, least_pct: float = _LEAST_EXPLAINED_PCT
+) -> Advice | None:
+    """Advise on each cause that the stacks establish, or else on the threads' states."""
+    if not where.charges:
+        return _by_threads(case, where)
+    each = {cause: _advise_on(case, where, cause) for cause in where.causes}
+    found = {cause: advice for cause, advice in each.items() if advice}
+    if not found or sum(where.shares_pct[cause] for cause in found) < least_pct:
+        return None
+    if [*found] == [where.activity]:
+        return found[where.activity or ""]
+    text = " ".join(
+        f"For the {words.percent(where.shares_pct[cause])} spent {frames.ACTIVITIES[cause]}: "
+        f"{advice.text}"
+        for cause, advice in found.items()
+    )
+    leader = found.get(where.activity or "")
+    options = [option for advice in found.values() for option in advice.options]
+    return Advice(text, options=options, is_about_data=bool(leader and leader.is_about_data))
+
+
+def _advise_on(case: Case, where: Whereabouts, activity: str) -> Advice | None:
     reading = where.main_spot(activity).reading
+    if reading.detail == frames.NO_CELL:
+        return Advice("End the session when you stop working, and run long cells as batch jobs.")
     if activity == "loading_data":
         return _loader_advice(case, where, reading)
     if activity == "saving_checkpoint":
         with_torch = any("torch/" in frame.file for frame in where.main_spot(activity).stack)
-        return Advice(_ASYNC_SAVE if with_torch else "Save in the background, or less often.")
+        return Advice(_SAVE_LESS + _ASYNC_SAVE * with_torch)
     if activity == "cpu_code":
         return Advice(
             f"{_common_function(where)} runs on the CPU while the GPU waits. Move that work to "
             "the GPU or into the background, do it less often, or make it a job of its own."
         )
     return Advice(_ADVICE[activity]) if activity in _ADVICE else None
-
-
-def advise_on_largest(where: Whereabouts) -> Advice | None:
-    """Advise on the largest part of a start-up, even if no part has most of it."""
-    largest = next(iter(where.shares_pct), None)
-    if largest not in _ADVICE or where.shares_pct[largest] < 100 * _OFTEN / 2:
-        return None
-    enough = len(where.charges_of(largest)) >= _FEWEST_STATES
-    return Advice(_ADVICE[largest]) if enough else None
 
 
 def advise_on_stuck_rank(name: str) -> str:
@@ -297,7 +315,7 @@ def mark_before(case: Case, dips: Spans) -> str | None:
 
 def advise_on_mark(label: str) -> str:
     if re.search("checkpoint|ckpt|sav", label, re.IGNORECASE):
-        return _ASYNC_SAVE
+        return _SAVE_LESS
     if re.search("valid|eval|test", label, re.IGNORECASE):
         return "Validate on the GPU, less often, or in a job of its own from the checkpoints."
     return "Do what follows that mark less often, in the background, or on the GPU."

@@ -20,6 +20,7 @@ _MOST_MISSED, _SAMPLER_START_S = 0.2, 30.0
 # A start-up or tail under `idle_s` counts if it takes this share of the run, and more than this.
 _LARGE_SHARE, _USUAL_START_S = 0.25, 40.0
 _LONGEST_START_UP_S = 6 * 3600.0
+_LEAST_PART_PCT = 20.0  # A start-up has many parts, so less of it need be explained for advice.
 
 _START_UP_PARTS = ("importing", "downloading", "compiling", "loading_model", "loading_data")
 _LAUNCH = "start a process for each GPU (torchrun --nproc-per-node, or srun with a task for each)"
@@ -171,7 +172,7 @@ def slow_start(case: Case) -> Result | None:
     is_large = lost_s >= _LARGE_SHARE * case.known_s
     spans = [span for startup in late.values() for span in startup.times]
     where = case.where(late, [Label.STARTUP], spans)
-    advice = causes.advise(case, where) or causes.advise_on_largest(where)
+    advice = causes.advise(case, where, _LEAST_PART_PCT)
     if case.summary.job is None and longest_s > _LONGEST_START_UP_S:
         advice = causes.Advice(
             "That is too long for a start-up, so the GPU may simply not have been in use. To judge "

@@ -35,7 +35,6 @@ class _LowLevelCauses:
     program: Losses = field(default_factory=dict)
     stalls: Losses = field(default_factory=dict)
     underfilled: Losses = field(default_factory=dict)
-    runs_the_model: bool = False
 
 
 def _sort_by_cause(case: Case) -> _LowLevelCauses:
@@ -43,7 +42,7 @@ def _sort_by_cause(case: Case) -> _LowLevelCauses:
     where = _where(case, losses, followers(case, losses))
     seen = causes.advise(case, where) if where.gpus else None
     if where.activity == "running_model":
-        return _LowLevelCauses(underfilled=losses, runs_the_model=True)
+        return _LowLevelCauses(seen, underfilled=losses)
     if seen and seen.is_about_data:
         return _LowLevelCauses(seen, starved=losses)
     bursty = {gpu: loss for gpu, loss in losses.items() if loss.is_bursty}
@@ -151,15 +150,8 @@ def gpu_underfilled(case: Case) -> Result | None:
     low = case.once(_sort_by_cause)
     if not (losses := low.underfilled):
         return None
-    if low.runs_the_model:
-        advice = Advice(
-            "The CPU spends that time in the model itself, launching work that the GPU finishes "
-            "sooner. Use a bigger batch, or fewer launches (torch.compile, CUDA graphs)."
-        )
-    else:
-        mean_pct = known_median(loss.mean_pct for loss in losses.values()) or 0.0
-        advice = guesses.for_low_level(case, list(losses), mean_pct)
-    return _low_level(case, losses, advice)
+    mean_pct = known_median(loss.mean_pct for loss in losses.values()) or 0.0
+    return _low_level(case, losses, low.seen or guesses.for_low_level(case, list(losses), mean_pct))
 
 
 def _explained_dips(case: Case, losses: Losses, seen: str, advice: str, detail: str) -> Result:
@@ -183,7 +175,8 @@ def _explained_dips(case: Case, losses: Losses, seen: str, advice: str, detail: 
 
 
 def _low_level(case: Case, losses: Losses, advice: Advice) -> Result:
-    cause_was_seen, waiting = case.once(_sort_by_cause).seen is not None, followers(case, losses)
+    low, waiting = case.once(_sort_by_cause), followers(case, losses)
+    cause_was_seen = low.seen is not None and not low.underfilled
     where = _where(case, losses, waiting)
     evidence = f"{_describe_level(case, losses)}.{_waited(case, waiting)}{advice.seen}"
     evidence += "" if cause_was_seen else causes.main_thread(where)

@@ -19,9 +19,9 @@ from pymon.classifiers.frames import Frame
 from pymon.text import words
 
 FEW_SAMPLES = 5  # A place with fewer is shown with its count.
-_FEWEST_FOR_ADVICE = 3
 _MAIN_PCT = 50.0  # An activity is the cause if it has this share of the time.
-_NAMED_PCT, _MOST_NAMED = 10.0, 3
+_NAMED_PCT = 10.0  # Every line and cause with this share is named.
+_BEYOND_CHANCE = 2.0  # In standard errors
 _OWN_WAITS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
 
 
@@ -101,13 +101,22 @@ class Whereabouts:
         return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
     @cached_property
+    def causes(self) -> list[str]:
+        """List the activities that took a tenth of the time or more beyond doubt, largest first."""
+        return [
+            activity
+            for activity, pct in self.shares_pct.items()
+            if pct >= _NAMED_PCT and _is_ahead(self.charges_of(activity), [])
+            if not self._also_runs_while_busy(self.main_spot(activity))
+        ]
+
+    @cached_property
     def activity(self) -> str | None:
-        """Name the activity that took most of the time, if enough samples show it."""
-        activity, pct = next(iter(self.shares_pct.items()), (None, 0.0))
-        samples = {(c.spot.process, c.time) for c in self.charges_of(activity)}
-        if pct < _MAIN_PCT or len(samples) < _FEWEST_FOR_ADVICE:
+        """Name the activity that took most of the time, if it leads beyond chance."""
+        first, second, *_ = [*self.shares_pct, None, None]
+        if first not in self.causes or self.shares_pct[first] < _MAIN_PCT:
             return None
-        return None if self._also_runs_while_busy(self.main_spot(activity)) else activity
+        return first if _is_ahead(self.charges_of(first), self.charges_of(second)) else None
 
     def charges_of(self, activity: str | None) -> list[Charge]:
         return [charge for charge in self.charges if charge.spot.reading.activity == activity]
@@ -119,8 +128,13 @@ class Whereabouts:
         """Put the costliest lines into words, and then what the other ranks did."""
         if not (places := self.places()):
             return None
-        first, *others = places[:_MOST_NAMED]
-        spot = _costliest(c for c in self.charges_of(first.activity) if _is_at(c.spot, first))
+        first, *others = places
+        at_first = self._charges_at(first)
+        if others and not _is_ahead(at_first, self._charges_at(others[0])):
+            close = [first, others[0], *(p for p in others[1:] if p.share_pct >= _NAMED_PCT)]
+            text = f"The samples cannot yet tell which line costs most. {_listed(close)}."
+            return text + self._who_waited(first)
+        spot = _costliest(at_first)
         text = str(first)
         if spot.reading.caller and first.activity == "cpu_code":
             text += f", called from {spot.reading.caller}"
@@ -128,26 +142,23 @@ class Whereabouts:
             text += f", in thread {spot.thread}"
         text += f", for {words.percent(first.share_pct)} of that time{few(first)}."
         if others := [place for place in others if place.share_pct >= _NAMED_PCT]:
-            named = (f"{p}: {words.percent(p.share_pct)}{few(p)}" for p in others)
-            text += f" Then {'; '.join(named)}."
+            text += f" Then {_listed(others)}."
         if self._also_runs_while_busy(spot):
             text += " This line also runs while the GPU is busy, so it may not be the cause."
         return text + self._who_waited(first)
+
+    def _charges_at(self, place: Place) -> list[Charge]:
+        return [charge for charge in self.charges if _is_at(charge.spot, place)]
 
     def _also_runs_while_busy(self, spot: Spot) -> bool:
         return spot.reading.activity in _OWN_WAITS and spot.reading.frame in self._usual
 
     def _waits(self, charge: Charge) -> bool:
         """Say whether this sample is of a rank that waits for another."""
-        reading = charge.spot.reading
         if charge.spot.process in self._odd_in_collective:
             return False
-        if charge.label == Label.SPINNING and reading.activity in (
-            "waiting_for_gpu",
-            "running_model",
-        ):
-            return True
-        return _waits_for_ranks(charge.spot)
+        # Under NCCL a collective returns at once, so only the rank's own GPU shows that it waits.
+        return charge.label == Label.SPINNING or _waits_for_ranks(charge.spot)
 
     @cached_property
     def _main_spots(self) -> dict[Profile, Charge]:
@@ -216,6 +227,15 @@ class Whereabouts:
 
 def few(place: Place) -> str:
     return f" (only {words.count(place.samples, 'sample')})" if place.samples < FEW_SAMPLES else ""
+
+
+def _listed(places: Iterable[Place]) -> str:
+    return "; ".join(f"{place}: {words.percent(place.share_pct)}{few(place)}" for place in places)
+
+
+def _is_ahead(charges: Sequence[Charge], rivals: Sequence[Charge]) -> bool:
+    lead_s = sum(each.seconds for each in charges) - sum(each.seconds for each in rivals)
+    return lead_s > _BEYOND_CHANCE * idle_time.standard_error([*charges, *rivals])
 
 
 def _waits_for_ranks(spot: Spot) -> bool:

@@ -7,7 +7,7 @@ Timestamps may count from boot or from 1970, so the mean uses only their differe
 
 import threading
 import time
-from collections import deque
+from bisect import bisect_left
 from ctypes import byref, c_uint, c_ulonglong
 from itertools import pairwise
 from operator import mul, sub
@@ -22,7 +22,7 @@ from pymon.sampler.gpu import nvml
 _SHORTEST_PERIOD_S, _LONGEST_PERIOD_S = 1 / 6, 1.0
 _HOLE_PERIODS = 1.75  # One missing sample makes a gap of 2 periods; less is jitter.
 _GAPS_KEPT = 64
-_DRAINS_KEPT = 3
+_SAMPLES_KEPT = 200  # Over half a minute's, for the stacks of a burst that has just ended
 # Rings hold 72 to 120 samples. One that gives about as many may have overwritten others.
 _NEARLY_FULL = 64
 
@@ -197,24 +197,26 @@ class _Ring(RingMean):
 
     def discard_samples(self) -> None:
         self._last_seen_us = 0
-        self._recent: deque[tuple[list[int], list[int]]] = deque(maxlen=_DRAINS_KEPT)
+        self._stamps_us: list[int] = []
+        self._values: list[int] = []
         self.restart(*self._fetch()[1:])
 
     def drain(self, seconds: float, point_reading: int | None) -> int:
         """Take in the last `seconds`, and return NVML's return code. An empty ring is no error."""
         code, stamps_us, values = self._fetch()
         self.add(seconds, stamps_us, values, point_reading)
-        if values:
-            self._recent.append((stamps_us, values))
+        self._stamps_us = (self._stamps_us + stamps_us)[-_SAMPLES_KEPT:]
+        self._values = (self._values + values)[-_SAMPLES_KEPT:]
         return pynvml.NVML_SUCCESS if code == pynvml.NVML_ERROR_NOT_FOUND else code
 
     def ago(self, seconds: float) -> int | None:
         """Return the drained sample that covers that moment, by either clock that it may be on."""
         for now in (time.time(), time.monotonic()):
-            for stamps_us, values in self._recent:
-                for stamp_us, value in zip(stamps_us, values, strict=True):
-                    if 0 <= stamp_us / 1e6 - (now - seconds) <= 1.1 * self._period_s:
-                        return value
+            moment_us = (now - seconds) * 1e6
+            place = bisect_left(self._stamps_us, moment_us)
+            for stamp_us in self._stamps_us[place : place + 1]:
+                if stamp_us - moment_us <= 1.1e6 * self._period_s:
+                    return self._values[place]
         return None
 
     def _fetch(self) -> tuple[int, list[int], list[int]]:

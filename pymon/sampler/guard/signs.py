@@ -23,7 +23,7 @@ from pymon.sampler.inbox import Inbox
 from pymon.sampler.job_processes import JobProcesses
 from pymon.sampler.source import Isolation
 from pymon.sampler.stacks import StackSource
-from pymon.sampler.stacks.programs import thread_state
+from pymon.sampler.stacks.threads import thread_state
 from pymon.sampler.states import StateSource
 from pymon.sampler.storage import Storage
 from pymon.slurm import environment

@@ -6,6 +6,7 @@ tick. The main thread only tells it about the GPUs, and writes the rows that it 
 
 import math
 import random
+import signal
 import threading
 import time
 from collections import deque
@@ -24,7 +25,7 @@ from pymon.sampler.source import Isolation, Source, Tick
 from pymon.sampler.stacks.attention import Attention
 from pymon.sampler.stacks.pacing import Pacing
 from pymon.sampler.stacks.programs import Program, Programs
-from pymon.sampler.stacks.reader import StackReader
+from pymon.sampler.stacks.reader import StackReader, StackSample
 from pymon.sampler.states import StateSource
 from pymon.system import procfs, py_spy
 from pymon.system.cgroups import JobCgroup, find_job_cgroup
@@ -34,13 +35,16 @@ _MIB = 1 << 20
 # kept within these sizes.
 _FREE_SHARE, _LEAST_FREE, _MOST_FREE = 0.1, 64 * _MIB, 512 * _MIB
 _RING_DELAY_S = 0.25  # The driver's sample of a moment appears only once its period has ended.
-# On an overloaded node a read takes longer, and then the stack may be from another of the driver's
-# samples than the one at its end. Its utilisation is left unknown.
-_LONGEST_TIMED_READ_S = 0.1
 _LIST_PROCESSES_EVERY_S = 6.0
 _YOUNGEST_S = 0.2  # A Python that has only just started has no stack yet.
-# How often a worker is read after its program: if that waits for its workers, and otherwise
-_WORKER_CHANCE_IF_AWAITED, _WORKER_CHANCE = 0.6, 0.05
+# How often a worker is read after its program: if this share of that one's samples waited for
+# workers, and otherwise
+_AWAITED_SHARE, _WORKER_CHANCE_IF_AWAITED, _WORKER_CHANCE = 0.15, 0.5, 0.05
+_WORKER_BURST_S = 1
+# How much of the visits a program gets. A bystander gets single samples, and no bursts.
+_AWAITED_WEIGHT, _WAITING_WEIGHT, _BYSTANDER_WEIGHT = 1.0, 0.25, 0.05
+_NEWCOMER_OVERDUE_S = 20.0
+_LAST_SAMPLES_S = 0.3  # As the sampler stops, it waits this long for the burst in progress.
 _TRIES, _BETWEEN_TRIES_S = 2, 0.1  # At the stack of each rank, for the guard's warning
 _MOST_REQUESTS = 2  # One from each of the guard's threads
 
@@ -117,6 +121,7 @@ class StackSource(Source):
         if self._started and len(self._watcher.requests) < _MOST_REQUESTS:
             self._watcher.requests.append((work, done := threading.Event()))
             self._watcher.changed.set()
+            self._watcher.end_burst()
             done.wait(timeout_s)
 
     def close(self) -> None:
@@ -160,12 +165,20 @@ class _Watcher:
         self._cgroup: JobCgroup | None = None
         self._listed: tuple[object, object] = (None, None)
         self._stopping = self._told_of_ram = False
+        self._at_rest = threading.Event()  # Clear while py-spy samples
+        self._at_rest.set()
         self._bytes = 0
 
     def stop(self) -> None:
         self._stopping = True
+        self.end_burst()
+        self._at_rest.wait(_LAST_SAMPLES_S)
         if self._reader:
-            self._reader.spy.kill()
+            self._reader.spy.send(signal.SIGKILL)
+
+    def end_burst(self) -> None:
+        if self._reader:
+            self._reader.spy.send(signal.SIGINT)  # A single dump ignores it, as the sampler does.
 
     def run(self) -> None:
         isolation = Isolation("stacks", self._log)
@@ -185,10 +198,12 @@ class _Watcher:
                         work()
                     done.set()
                 continue
-            self._bytes = 0
-            with isolation:
-                self._visit()
-            pacing.settle(self._clock.now(), self._bytes)
+            self._bytes, began = 0, self._clock.now()
+            kind = self._attention.kind_of_wait(began)
+            if kind is None or pacing.takes_turn(kind):
+                with isolation:
+                    self._visit(0 if kind is None else pacing.burst_s)
+                pacing.settle(began, self._clock.now(), self._bytes, kind)
 
     def _open_reader(self) -> StackReader | None:
         if self._launch.stacks == "off" or not self._site.stacks or not load_config().stacks:
@@ -233,43 +248,63 @@ class _Watcher:
 
     def _try_to_read(self, program: Program) -> frames.StackMeaning | None:
         for _ in range(_TRIES):
-            if (reading := self._read_stack(program, program)) or not self._may_read(program):
-                return reading
+            if (found := self._read_stacks(program, program, 0)) or not self._may_read(program):
+                return found[0].meaning if found else None
             time.sleep(_BETWEEN_TRIES_S)
         return None
 
-    def _visit(self) -> None:
+    def _visit(self, burst_s: int) -> None:
+        """Read the program that is most overdue. With a burst, note the other ranks' threads."""
         self._list_programs()
-        if (program := self._next_program()) is None:
+        now, overdue = self._clock.now(), {}
+        weights = {program: self._weight(program) for program in self._programs.main}
+        for program, weight in weights.items():
+            if program.visited_at is None:
+                program.visited_at = now - _NEWCOMER_OVERDUE_S
+            overdue[program] = weight * (now - program.visited_at)
+        if not overdue:
             return
-        if (row := program.threads_row(self._clock.now())) is None:
-            self._programs.main.remove(program)
-            return
-        self._keep("threads", row)
-        if (reading := self._read_stack(program, program)) is None:
-            return
-        program.is_launcher = reading.detail == frames.LAUNCHER
-        awaited = reading.detail == frames.WORKERS or reading.activity in ("waiting", "exiting")
-        chance = _WORKER_CHANCE_IF_AWAITED if awaited else _WORKER_CHANCE
-        if program.workers and random.random() < chance:
-            self._read_stack(random.choice(program.workers), program)
+        chosen = max(overdue, key=overdue.__getitem__)
+        chosen.visited_at = now
+        if weights[chosen] == _BYSTANDER_WEIGHT or not self._may_read(chosen):
+            burst_s = 0
+        for program, weight in weights.items():
+            if program is chosen or (burst_s and weight > _BYSTANDER_WEIGHT):
+                if (row := program.threads_row(now)) is None:
+                    self._programs.main.remove(program)
+                else:
+                    self._keep("threads", row)
+        if chosen in self._programs.main:
+            self._read_program(chosen, burst_s)
 
-    def _next_program(self) -> Program | None:
-        """Take turns, with more of them for the programs that the GPUs are likely to wait for."""
-        programs = self._programs.main
-        if (program := min(programs, key=lambda each: each.turn, default=None)) is None:
-            return None
-        drivers = [each for each in programs if each.gpus]
+    def _read_program(self, program: Program, burst_s: int) -> None:
+        meanings = [sample.meaning for sample in self._read_stacks(program, program, burst_s)]
+        if not meanings:
+            return
+        program.is_launcher = meanings[-1].detail == frames.LAUNCHER
+        for_ranks = sum(each.activity == "waiting_for_ranks" for each in meanings)
+        program.waits_for_ranks = 2 * for_ranks > len(meanings)
+        for_workers = sum(
+            each.detail == frames.WORKERS or each.activity in ("waiting", "exiting")
+            for each in meanings
+        )
+        is_awaited = for_workers >= _AWAITED_SHARE * len(meanings)
+        chance = _WORKER_CHANCE_IF_AWAITED if is_awaited else _WORKER_CHANCE
+        if program.workers and random.random() < chance:
+            self._read_stacks(random.choice(program.workers), program, burst_s and _WORKER_BURST_S)
+
+    def _weight(self, program: Program) -> float:
+        """Favour the programs that the GPUs are likely to wait for."""
+        attention = self._attention
         if program.gpus:
-            weight = 1.0 if self._attention.low.intersection(program.gpus) else 0.5
-        elif program.is_launcher or not program.is_python:
-            weight = 0.05
-        elif any(each.is_python and each.rank in (None, program.rank) for each in drivers):
-            weight = 0.1
-        else:  # It may be a rank that has not reached its GPU yet.
-            weight = 1.0
-        program.turn += random.uniform(0.9, 1.1) / weight
-        return program
+            idles = (attention.low - attention.spinning).intersection(program.gpus)
+            return _AWAITED_WEIGHT if idles and not program.waits_for_ranks else _WAITING_WEIGHT
+        drivers = (each for each in self._programs.main if each.gpus and each.is_python)
+        if program.is_launcher or not program.is_python:
+            return _BYSTANDER_WEIGHT
+        # Unless its rank has a GPU already, it may be a rank that has not reached its GPU yet.
+        is_extra = any(each.rank in (None, program.rank) for each in drivers)
+        return _BYSTANDER_WEIGHT if is_extra else _AWAITED_WEIGHT
 
     def _may_read(self, program: Program) -> bool:
         age_s = self._clock.start_since_boot_s + self._clock.now() - program.stat.start_s
@@ -277,26 +312,36 @@ class _Watcher:
             return False
         return not self._stopping and self._has_ram()
 
-    def _read_stack(self, program: Program, served: Program) -> frames.StackMeaning | None:
-        """Read a program's stack, or that of a worker of `served`."""
+    def _read_stacks(self, program: Program, served: Program, burst_s: int) -> list[StackSample]:
+        """Read a program's stack, or that of a worker of `served`: once, or in a burst."""
         if not self._reader or not self._may_read(program):
-            return None
-        began = self._clock.now()
-        if (found := self._reader.read(program)) is None:
-            return None
-        reading, row, new_frames = found
-        if program is not served:
-            row["worker_of"] = served.pid
-        for frame in new_frames:
-            self._keep("frames", frame)
-        is_timed = self._clock.now() - began <= _LONGEST_TIMED_READ_S
-        self._keep("stacks", row, served.gpus if is_timed else [])
-        return reading
+            return []
+        self._at_rest.clear()
+        try:
+            if burst_s:
+                found = self._reader.read_burst(program, burst_s, self._is_wanted_elsewhere)
+            else:
+                found = self._reader.read(program)
+            offset_s = self._clock.now() - time.monotonic()
+            for moment, is_timed, _, row, new_frames in found:
+                row["worker_of"] = None if program is served else served.pid
+                for frame in new_frames:
+                    self._keep("frames", frame, moment + offset_s)
+                self._keep("stacks", row, moment + offset_s, served.gpus if is_timed else [])
+        finally:
+            self._at_rest.set()
+        return found
 
-    def _keep(self, table: str, row: Row, gpus: list[int] | None = None) -> None:
-        now = self._clock.now()
-        self._bytes += len(lines(table, self._clock.unix_ms(now), [row]).encode(errors="replace"))
-        self.rows.append((now, table, row, gpus or []))
+    def _is_wanted_elsewhere(self) -> bool:
+        return self._stopping or bool(self.requests)
+
+    def _keep(
+        self, table: str, row: Row, moment: float | None = None, gpus: list[int] | None = None
+    ) -> None:
+        moment = self._clock.now() if moment is None else moment
+        text = lines(table, self._clock.unix_ms(moment), [row])
+        self._bytes += len(text.encode(errors="replace"))
+        self.rows.append((moment, table, row, gpus or []))
 
     def _has_ram(self) -> bool:
         """Say whether py-spy fits with room to spare, in the job's limit and on the node."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from pymon.recording.journal import Row, escape
+from pymon.sampler.stacks.threads import WorkingThread, thread_state
 from pymon.slurm import environment
 from pymon.system import procfs
 
@@ -11,22 +12,7 @@ _LOADER_WORKER = b"pt_data_worker"
 _NOT_THE_PROGRAM = (b"srun", b"pymon", b"tee")
 _HELPER = re.compile(rb"multiprocessing\.(resource_tracker|forkserver)|compile_worker|wandb.servi")
 _SPAWNED = b"--multiprocessing-fork"
-# Kernel functions in which FUSE, Lustre and GPFS wait without the state D
-_FILE_WAIT = re.compile(rb"fuse|request_wait_answer|ptlrpc|osc_|cl_sync|rpc_wait|cxiWait")
-_STATES = {b"R": "running", b"D": "io", b"T": "stopped", b"t": "stopped"}
 _MOST_WORKERS_READ = 64
-
-
-def thread_state(pid: int, thread_id: int | None = None) -> str | None:
-    """Return what a thread is doing now. By default it is the main thread."""
-    path = f"/proc/{pid}/task/{thread_id or pid}"
-    letter = procfs.read(f"{path}/stat").rpartition(b") ")[2][:1]
-    if letter != b"S":
-        return _STATES.get(letter)
-    waiting_in = procfs.read(f"{path}/wchan")
-    if b"nanosleep" in waiting_in:
-        return "sleeping"
-    return "io" if _FILE_WAIT.search(waiting_in) else "waiting"
 
 
 class Program:
@@ -39,12 +25,15 @@ class Program:
         self.is_python = procfs.link(f"/proc/{pid}/exe").rpartition("/")[2].startswith("python")
         arguments = procfs.read(f"/proc/{pid}/cmdline") if self.is_python else b""
         self.is_helper = bool(_HELPER.search(arguments)) and not stat.forked
+        self.is_fork_server = self.is_helper and b"forkserver" in arguments
         self.was_spawned = _SPAWNED in arguments
         self.rank = environment.rank_in(procfs.read_list(f"/proc/{pid}/environ"))
         self.is_launcher = False  # Its last stack showed that it only waits for other programs.
         self.failures = 0  # Of reading its stack, in a row
-        self.roots: set[tuple[str, str]] = set()  # The outermost frames of its stacks so far
-        self.turn = 0.0  # Lowest first
+        self.was_read = False  # At the last try
+        self.visited_at: float | None = None
+        self.waits_for_ranks = False  # Mostly, in its last visit
+        self.threads = WorkingThread(pid)
         self._counters: tuple[float, list[int]] | None = None
         self._workers_ticks: dict[int, int] = {}
 
@@ -119,7 +108,6 @@ class Programs:
         program = self._known.get(pid)
         if program is None or _identity(program.stat) != _identity(stat):
             program = Program(pid, stat)
-            program.turn = min((other.turn for other in self.main), default=0.0)
         program.gpus, program.workers = [], []
         return program
 
@@ -128,9 +116,11 @@ class Programs:
         parent = self._known.get(program.stat.parent)
         is_loader = program.stat.name == _LOADER_WORKER
         if parent and parent.is_helper:
-            if not is_loader:
+            if not parent.is_fork_server:
                 return parent
-            parent = self._known.get(parent.stat.parent)  # The fork server started it.
+            # A fork server starts workers for a program that has a GPU, and otherwise ranks.
+            parent = self._known.get(parent.stat.parent)
+            return parent if parent and not program.gpus and (is_loader or parent.gpus) else None
         if parent is None or program.gpus or program.is_helper:
             return None
         if is_loader or (program.stat.forked and parent.is_python):

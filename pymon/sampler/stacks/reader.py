@@ -1,18 +1,22 @@
-"""Turns py-spy's dumps into rows of `stacks` and `frames`, and gives up where they keep failing."""
+"""Turns py-spy's samples into rows of `stacks` and `frames`, and gives up if it keeps failing."""
 
 import os
 import re
+import signal
 import stat
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from pymon.classifiers import frames
 from pymon.classifiers.frames import Frame, StackMeaning
 from pymon.recording.journal import EventLog, Row, escape
-from pymon.sampler.stacks.programs import Program, thread_state
+from pymon.sampler.stacks.programs import Program
+from pymon.sampler.stacks.threads import States, runs_own_code, thread_state
 from pymon.system import procfs, py_spy
 
 _DEEPEST, _LONGEST_TEXT = 200, 300
-_ROOTS = ("<module>", "_run_module_as_main", "_bootstrap", "_shutdown", "_exit_function")
 _MOST_FRAMES_KNOWN = 20_000
 _LARGEST_SOURCE = 1 << 20
 _STRING_OR_COMMENT = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1?|#.*""")
@@ -21,6 +25,16 @@ _CALL = re.compile(r"([A-Za-z_][\w.]*)\(")
 _MOST_DENIALS, _MOST_DENIALS_IF_SOME_ALLOW = 3, 20
 _MOST_HANGS, _MOST_FAILURES = 3, 30  # In a row
 _MOST_FAILURES_OF_A_PROCESS = 10
+# On an overloaded node a sample's time is less sure. Beyond this, its utilisation is left unknown.
+_LONGEST_TIMED_S = 0.1
+
+
+class StackSample(NamedTuple):
+    moment: float  # By `time.monotonic`
+    is_timed: bool
+    meaning: StackMeaning
+    row: Row
+    new_frames: list[Row]
 
 
 class StackReader:
@@ -30,29 +44,69 @@ class StackReader:
         self._ids: dict[tuple[int | None, Frame], int] = {}
         self._calls: dict[tuple[str, int], str] = {}
         self._denials = self._hangs = self._failures = 0
+        self._can_burst = True
         self._has_worked = self._has_told = self._has_stopped = False
 
     def can_read(self, program: Program) -> bool:
         worth_trying = program.failures < _MOST_FAILURES_OF_A_PROCESS
         return program.is_python and worth_trying and not self._has_stopped
 
-    def read(self, program: Program) -> tuple[StackMeaning, Row, list[Row]] | None:
-        """Return what the process is doing, its row of `stacks`, and the new rows of `frames`."""
-        if (thread := _telling_thread(self._dump(program))) is None:
+    def read(self, program: Program) -> list[StackSample]:
+        """Take one sample. The list is empty if that fails."""
+        began, threads = time.monotonic(), self._dump(program)
+        now = time.monotonic()
+        states = program.threads.states(now)
+        sample = self._sample(program, threads, states, now, now - began <= _LONGEST_TIMED_S)
+        return [sample] if sample else []
+
+    def read_burst(
+        self, program: Program, seconds: int, must_end: Callable[[], bool]
+    ) -> list[StackSample]:
+        """Take samples for about that long, or until `must_end` says so."""
+        # A burst that cannot attach tries twenty times, so a single sample goes first.
+        if not self._can_burst or not program.was_read:
+            return self.read(program)
+        states: dict[float, States] = {}
+
+        def on_sample(moment: float) -> None:
+            states[moment] = program.threads.states(moment)
+            if must_end():
+                self.spy.send(signal.SIGINT)
+
+        burst = py_spy.Burst([], 0.0)
+        with self._counting_failures(program):
+            burst = self.spy.burst(program.pid, seconds, on_sample)
+        is_timed = burst.uncertainty_s <= _LONGEST_TIMED_S
+        found = (
+            self._sample(program, threads, states[moment], moment, is_timed)
+            for moment, threads in burst.samples
+            if states[moment][None]  # Otherwise it had exited.
+        )
+        return [*filter(None, found)]
+
+    def _sample(
+        self,
+        program: Program,
+        threads: list[py_spy.Thread],
+        states: States,
+        moment: float,
+        is_timed: bool,
+    ) -> StackSample | None:
+        if (chosen := program.threads.choose(threads, states)) is None:
             return None
-        state = thread_state(program.pid, thread.id if thread.name is not None else None)
-        if not (stack := _trimmed(thread.stack)) or _is_torn(program, stack):
+        thread, state = chosen
+        if not (stack := _trimmed(thread.stack)):
             return None
         stack[-1] = stack[-1]._replace(calls=self._calls_of(program, stack[-1]))
-        reading, new_frames = frames.read_stack(stack, state), list[Row]()
+        meaning, new_frames = frames.read_stack(stack, state), list[Row]()
         row = {
             **program.key,
             "thread": thread.name and _cell(thread.name),
             "state": state,
-            **_cells(reading.frame),
+            **_cells(meaning.frame),
             "frame_id": self._store(stack, new_frames),
         }
-        return reading, row, new_frames
+        return StackSample(moment, is_timed, meaning, row, new_frames)
 
     def fingerprint(self, program: Program) -> int | None:
         """Hash every thread's stack, and how often the program's own threads have woken.
@@ -62,24 +116,35 @@ class StackReader:
         threads = self._dump(program)
         if not threads or not threads[0].stack:
             return None
-        own = [program.pid, *(thread.id for thread in threads[1:] if _runs_own_code(thread))]
+        own = [program.pid, *(thread.id for thread in threads[1:] if runs_own_code(thread))]
         statuses = (procfs.read(f"/proc/{program.pid}/task/{each}/status") for each in own)
         wakings = [procfs.number_after(text, b"voluntary_ctxt_switches:") for text in statuses]
         return hash((*wakings, *(tuple(thread.stack) for thread in threads)))
 
     def _dump(self, program: Program) -> list[py_spy.Thread]:
+        with self._counting_failures(program):
+            return self.spy.dump(program.pid)
+        return []
+
+    @contextmanager
+    def _counting_failures(self, program: Program) -> Iterator[None]:
+        """Swallow py-spy's failure, and stop trying after too many."""
         try:
-            threads = self.spy.dump(program.pid)
+            yield
+        except py_spy.NoBurstsError as error:
+            self._can_burst = False
+            message = f"Python stacks are read only every few seconds, because {error}."
+            self._log.add("stacks_unavailable", message)
         except py_spy.ReadError as error:
             if thread_state(program.pid):  # Otherwise it has just exited.
                 self._failed(program, error)
-            return []
-        program.failures = self._denials = self._hangs = self._failures = 0
-        self._has_worked = True
-        return threads
+        else:
+            program.failures = self._denials = self._hangs = self._failures = 0
+            program.was_read = self._has_worked = True
 
     def _failed(self, program: Program, error: py_spy.ReadError) -> None:
         program.failures += 1
+        program.was_read = False
         if isinstance(error, py_spy.DeniedError):
             # A second try is for a process that had not yet got as far as allowing it.
             program.failures += _MOST_FAILURES_OF_A_PROCESS // 2
@@ -141,30 +206,6 @@ def _source_line(program: Program, frame: Frame) -> str:
     except (OSError, ValueError):
         return ""
     return lines[frame.line - 1].decode(errors="replace") if 0 < frame.line <= len(lines) else ""
-
-
-def _telling_thread(threads: list[py_spy.Thread]) -> py_spy.Thread | None:
-    """Choose the main thread, unless it only waits for another that runs the user's code."""
-    if not threads or not threads[0].stack:
-        return None
-    main, *others = threads
-    reading = frames.read_stack(main.stack)
-    joins = main.stack[-1].file.endswith("/threading.py")
-    if not joins or reading.activity not in ("waiting", "exiting", "running_model"):
-        return main
-    return max(filter(_runs_own_code, others), key=lambda thread: thread.is_active, default=main)
-
-
-def _runs_own_code(thread: py_spy.Thread) -> bool:
-    return any(frames.library_path(frame.file) is None for frame in thread.stack)
-
-
-def _is_torn(program: Program, stack: list[Frame]) -> bool:
-    """Recognise a stack that changed as it was read, by an outermost frame not seen before."""
-    root = stack[0][:2]
-    is_known = root in program.roots or stack[0].function in _ROOTS
-    program.roots.add(root)
-    return not is_known
 
 
 def _trimmed(stack: list[Frame]) -> list[Frame]:

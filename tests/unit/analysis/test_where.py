@@ -30,6 +30,7 @@ def stalled(t):
 
 
 STALLS = {"util_pct": lambda t: np.where(stalled(t), 0.0, 96.0)}
+COMPILE_FX = "torch/_inductor/compile_fx.py"
 STARVED = {"util_pct": 30.0, "util_instant_pct": lambda t: np.where(t % 15 < 5, 100, 0)}
 
 
@@ -53,7 +54,7 @@ def test_a_checkpoint_is_named_and_the_waiting_ranks_are_charged_to_it():
         "pid 100) was there; ranks 1-3 waited for it at train.py:161 in train, inside "
         "torch.distributed.barrier."
     )
-    assert "async_save" in stalls["advice"]
+    assert stalls["advice"].startswith("Save less often") and "another format" in stalls["advice"]
     waiting, saving = result["idle_in"]
     assert (waiting["activity"], saving["activity"]) == ("waiting_for_ranks", "saving_checkpoint")
     assert saving["gpu_hours"] * 3600 == pytest.approx(180, rel=0.01)
@@ -230,7 +231,7 @@ def test_a_stall_that_follows_a_mark_is_called_that(times, named):
     result = report(job(busy_gpu(**STALLS), logged={"marks": pa.table(marks)}))
     stalls = finding(result, "recurring_stalls")
     assert stalls["title"].endswith('at "checkpoint"') == named
-    assert ("async_save" in stalls["advice"]) == named
+    assert stalls["advice"].startswith("Save less often") == named
 
 
 def test_an_arrays_places_are_added_up():
@@ -363,3 +364,134 @@ def test_a_thread_that_outlives_the_work_is_named():
     )
     early = busy_gpu(util_pct=lambda t: np.where(t < 300, 96.0, 0.0))
     assert "its thread uploader" in finding(report(run(samples, early)), "idle_tail")["advice"]
+
+
+def in_bursts(stack_at, share=1.0, seed=0, **cells):
+    """Take six samples a second, in that share of the stretches of five seconds."""
+    watched = np.random.default_rng(seed).random(1000) < share
+    return Samples(seed).add(
+        lambda t: stack_at(t) if watched[int(t / 5)] else None, gap_s=1 / 6, **cells
+    )
+
+
+def queue_readings(step_s, idle_share):
+    """Give a GPU's reading over the sixth of a second that holds `t`. It idles as a step begins."""
+
+    def reading(t):
+        window = (np.floor(t * 6) + np.linspace(0, 1, 50)) / 6
+        return round(100 * np.mean(window / step_s % 1 >= idle_share))
+
+    return reading
+
+
+@pytest.mark.parametrize("share", [1.0, 0.3])
+@pytest.mark.parametrize(
+    ("idle", "busy", "step_s"),
+    [
+        ("augment", "x.to", 0.65),
+        ("augment", "check", 0.65),  # An `if` on a tensor, whose line names nothing that waits
+        ("augment", "x.to", 0.0317),  # The GPU's readings cannot tell the two lines apart.
+        ("solve cost.cpu", "x.to", 0.65),
+        ("solve cost.cpu", "loss.item", 0.0317),
+    ],
+)
+def test_a_line_is_blamed_only_if_the_gpu_was_idle_there(idle, busy, step_s, share):
+    lines = (MAIN, own("idles", 5, idle)), (MAIN, own("waits", 9, busy))
+    readings = queue_readings(step_s, 0.4)
+    samples = in_bursts(lambda t: lines[int(t / step_s % 1 >= 0.4)], share, util_pct=readings)
+    first, *others = report(run(samples, busy_gpu(util_pct=60.0)))["idle_in"]
+    assert line(first) == ("idles", 5, idle.split()[0], "cpu_code")
+    assert first["gpu_hours"] * 3600 == pytest.approx(240, rel=0.12)
+    assert sum(place["gpu_hours"] for place in others) * 3600 < 24
+
+
+def test_each_of_two_causes_gets_its_price_and_its_advice():
+    def stack_at(t):
+        return stacks.SAVE if t % 100 >= 80 else stacks.WAIT_FOR_WORKERS
+
+    samples = in_bursts(lambda t: stack_at(t) if stalled(t) else stacks.SYNC)
+    stalls = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")
+    assert [place["share_pct"] for place in stalls["where"][:2]] == pytest.approx([67, 33], abs=2)
+    assert "67% spent saving a checkpoint: Save less often" in stalls["advice"]
+    assert "33% spent loading data: Use more loader workers" in stalls["advice"]
+
+
+def test_one_burst_at_the_edge_of_a_stall_gives_no_advice():
+    samples = Samples().add(lambda t: stacks.WAIT_FOR_WORKERS if 70 < t < 73 else None, gap_s=1 / 6)
+    one_stall = {"util_pct": lambda t: np.where((t > 70) & (t <= 100), 0.0, 96.0)}
+    [found] = report(run(samples, busy_gpu(**one_stall)))["findings"][:1]
+    assert found["where"][0]["samples"] > 10 and "workers" not in found["advice"].split(".")[0]
+
+
+def test_no_line_leads_by_chance():
+    lines = (MAIN, own("first", 5)), (MAIN, own("second", 9))
+    said = []
+    for seed in range(20):
+        samples = Samples(seed).add(either(0.5, *lines), gap_s=4)
+        stalls = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")
+        said.append(stalls["where_text"].startswith("The samples cannot yet tell which line"))
+    assert sum(said) >= 18
+
+
+def test_a_rank_whose_gpu_spins_waits_wherever_its_line_is():
+    samples, gpus = Samples(), []
+    for gpu, stack in enumerate([own("read_shard", 7), own("next_batch", 20, "prefetch")]):
+        samples.add(lambda t, stack=stack: (MAIN, stack) if t > 300 else stacks.SYNC, gpu=gpu)
+        load = {
+            "util_pct": lambda t, gpu=gpu: np.where(t > 300, 100.0 * gpu, 96.0),
+            "power_w": lambda t: np.where(t > 300, 117.0, 600.0),
+        }
+        gpus.append(busy_gpu(gpu, **load))
+    hang = finding(report(run(samples, *gpus, state="TIMEOUT")), "possible_hang")
+    assert [place["function"] for place in hang["where"]] == ["read_shard"]
+    assert "rank 1 waited for it at train.py:20 in next_batch" in hang["where_text"]
+
+
+def test_a_line_is_listed_once_whatever_it_does_there():
+    load = (MAIN, own("train", 160), torch("serialization.py", "load"))
+    save = (MAIN, own("train", 160), torch("serialization.py", "save"))
+    samples = Samples().add(lambda t: either(0.7, save, load)(t) if stalled(t) else stacks.SYNC)
+    [place] = report(run(samples, busy_gpu(**STALLS)))["idle_in"]
+    assert line(place) == ("train", 160, "torch.save", "saving_checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("activity", "frames"),
+    [
+        ("running_model", ["comet_ml/patching.py:wrapper", "torch/autograd/__init__.py:backward"]),
+        ("cpu_code", ["mlflow/utils/safety.py:patched", "sklearn/base.py:fit"]),
+        ("running_model", ["torch/nn/modules/module.py:_call_impl", f"{COMPILE_FX}:run"]),
+        ("compiling", ["torch/nn/modules/module.py:_call_impl", f"{COMPILE_FX}:compile_fx"]),
+    ],
+)
+def test_a_wrapper_does_not_decide_the_activity(activity, frames):
+    stack = [MAIN, *(library(*each.split(":")) for each in frames)]
+    assert read_stack(stack, "running").activity == activity
+
+
+def test_the_users_function_under_a_trackers_agent_is_not_logging():
+    stack = [library("wandb/agents/pyagent.py", "_run_job"), own("train", 9)]
+    assert read_stack(stack, "running")[:3] == (stack[1], None, "cpu_code")
+
+
+def test_a_launcher_does_not_hide_an_installed_trainer():
+    mine = [library("hydra/main.py", "run"), library("mylab/loop.py", "fit")]
+    assert read_stack([MAIN, *mine, library("numpy/lib/x.py", "pad")]).frame == mine[1]
+    # A function of the user's own, or an import, is no launcher.
+    assert read_stack([MAIN, own("train", 9), mine[1]]).frame == own("train", 9)
+    importing = [*stacks.IMPORT[:2], library("mylab/__init__.py", "<module>")]
+    assert read_stack(importing).frame == stacks.IMPORT[0]
+
+
+def test_a_notebook_has_its_cell_or_says_that_none_ran():
+    kernel = (
+        library("ipykernel_launcher.py", "<module>"),
+        library("ipykernel/kernelapp.py", "start"),
+    )
+    cell = Frame("/tmp/ipykernel_77/1234.py", "<module>", 3)
+    assert str(read_stack([*kernel, cell]).frame) == "notebook cell 1234, line 3 in <module>"
+    waiting = (*kernel, Frame("/usr/lib/python3.12/selectors.py", "select", 1))
+    samples = Samples().add(lambda t: waiting if stalled(t) else (*kernel, cell))
+    stalls = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")
+    assert stalls["where_text"].startswith("the notebook, while no cell was running, for 100%")
+    assert stalls["advice"].startswith("End the session")

@@ -1,6 +1,7 @@
 """The real sampler and the real py-spy, on real processes."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -141,19 +142,118 @@ def test_only_the_names_of_calls_are_kept_of_a_line(line, names):
     assert called_names(line) == names
 
 
-def test_a_week_of_idling_stays_within_the_budgets(monkeypatch):
-    spent = {"cpu_s": 0.0, "bytes": 0}
-    monkeypatch.setattr(pacing, "stacks_cpu_s", lambda: spent["cpu_s"])
-    monkeypatch.setattr(pacing, "_sampler_cpu_s", lambda: spent["cpu_s"] + 0.002 * now)
-    now, cpu_s_by_hour = 0.0, {}
-    pace = pacing.Pacing(now)
-    while (now := pace.next_at(now, idle=True)) < 7 * 86400:
-        spent["cpu_s"] += 0.02
-        spent["bytes"] += 300
-        pace.settle(now, 300)
-        cpu_s_by_hour[now // 3600] = spent["cpu_s"]
-    assert 0.005 < cpu_s_by_hour[0] / 3600 < 0.0065
-    assert 8e6 < spent["bytes"] < 9e6
+@pytest.fixture
+def pace(monkeypatch):
+    """Pace bursts on a made-up clock, at what they cost with PyTorch loaded. Yield their times."""
+
+    def visits(kind_at, until_s):
+        random.seed(0)
+        now = cpu_s = 0.0
+        monkeypatch.setattr(pacing, "stacks_cpu_s", lambda: cpu_s)
+        monkeypatch.setattr(pacing, "_sampler_cpu_s", lambda: cpu_s + 0.004 * now)
+        paced = pacing.Pacing(now)
+        while (now := paced.next_at(now, gpus_wait=True)) < until_s:
+            if paced.takes_turn(kind := kind_at(now)):
+                began, seconds = now, paced.burst_s
+                now, cpu_s = now + seconds, cpu_s + 0.06 + 6 * 0.002 * seconds
+                paced.settle(began, now, 1500 * seconds, kind)
+                yield began, seconds, cpu_s + 0.004 * now
+
+    return visits
+
+
+def test_waiting_is_watched_fully_at_first_within_three_percent_of_a_core(pace):
+    *_, (_, _, cpu_s) = visits = list(pace(lambda now: "idle", 600))
+    assert sum(seconds for _, seconds, _ in visits) > 0.95 * 600
+    assert cpu_s < 0.03 * 600
+
+
+@pytest.mark.parametrize("kinds", [1, 100])
+def test_a_week_of_waiting_stays_under_30_mb(pace, kinds):
+    visits = list(pace(lambda now: now // 60 % kinds, 7 * 86400))
+    assert 5e6 < 1500 * sum(seconds for _, seconds, _ in visits) < 30e6
+    assert visits[-1][0] > 6.9 * 86400
+
+
+def test_a_new_kind_of_wait_is_watched_fully_after_a_day_of_another(pace):
+    visits = pace(lambda now: now > 86400, 86400 + 120)
+    assert sum(seconds for began, seconds, _ in visits if began > 86400) > 100
+
+
+@pytest.fixture
+def queued(sampler, tmp_path):
+    """Run a loop of queued.py under the sampler until it has that many stacks."""
+    libraries = tmp_path / "site-packages"
+    (libraries / "torch/autograd").mkdir(parents=True)
+    sleep = "    ctypes.CDLL(None).sleep(600)\n"
+    (libraries / "torch/__init__.py").touch()
+    (libraries / "torch/autograd/__init__.py").write_text(
+        f"import ctypes\ndef backward():\n{sleep}"
+    )
+    (libraries / "launcher.py").write_text(
+        "import ctypes, threading\ndef run_beside_a_sleeping_main_thread(work):\n"
+        f"    threading.Thread(target=work, name='worker').start()\n{sleep}"
+    )
+
+    def run(loop, stacks):
+        command = [sys.executable, PROGRAM.with_name("queued.py"), loop]
+        env = sampler.gpus.env | {"PYTHONPATH": str(libraries)}
+        with subprocess.Popen(command, env=env, start_new_session=True) as process:
+            try:
+                sampler.until(lambda: sampler.gpus.sim("loads"))
+                sampler.start(job_gpus=0, interval_ms=2000)
+                sampler.until(lambda: sampler.count("stacks") >= stacks)
+                return sampler.stop().table("stacks")
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("loop", "function", "inside"),
+    [("steps", "prepare", "time.sleep"), ("solver", "match", "libc.usleep")],
+)
+def test_the_gpus_state_decides_which_line_it_waited_for(sampler, queued, loop, function, inside):
+    stacks = queued(loop, 50)
+    assert {function, "copy"} <= set(stacks.function)
+    assert stacks.time.diff().median().total_seconds() < 0.3
+    first, *others = pymon.summary(sampler.directory)["idle_in"]
+    assert (first["function"], first["inside"]) == (function, inside)
+    assert sum(place["gpu_hours"] for place in others) < first["gpu_hours"] / 4
+
+
+def test_the_thread_that_works_is_followed_and_not_one_that_sleeps(queued):
+    stacks = queued("in_a_thread", 35).tail(10)
+    assert set(stacks.thread) == {"worker"} and "heartbeat" not in set(stacks.function)
+
+
+def test_the_backward_pass_is_followed_into_the_devices_thread(sampler, queued):
+    assert queued("in_backward", 5).function.mode()[0] == "prepare"
+    assert {"in_backward", "backward", "hook"} <= set(sampler.table("frames").function)
+
+
+def test_a_fork_servers_children_are_workers(sampler, queued):
+    queued("with_a_fork_server", 20)
+    assert sampler.table("threads").dropna(subset="gpus").workers.iloc[-1] == 2
+
+
+def test_a_py_spy_that_cannot_burst_still_gives_stacks(sampler, program):
+    real = Path(sys.executable).with_name("py-spy")
+    refusal = "echo \"error: unexpected argument '--capture'\"; exit 2"
+    fake_py_spy(sampler, f'[ $1 = dump ] && exec {real} "$@"; {refusal}')
+    sampler.start().until(lambda: sampler.count("stacks") >= 3 and sampler.count("events"))
+    assert "only every few seconds" in sampler.stop().table("events").message[0]
+
+
+def test_a_burst_that_hangs_costs_no_sample_and_is_not_left_behind(sampler, program):
+    real = Path(sys.executable).with_name("py-spy")
+    hang = f"touch {sampler.home}/hangs; exec sleep 600"
+    calls = fake_py_spy(sampler, f'[ $1 = dump ] && exec {real} "$@"; {hang}')
+    sampler.start().until((sampler.home / "hangs").exists)
+    sampler.ticks(8).stop()
+    assert sampler.table("gpu").duration_s.iloc[4:].max() < 1
+    sampler.until(lambda: not ((stat := procfs.read_stat(calls()[-1])) and stat.running))
 
 
 def test_the_frame_that_python_3_13_puts_around_a_constructor_is_not_the_users():
