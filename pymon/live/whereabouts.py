@@ -8,7 +8,7 @@ from pymon.classifiers.frames import LAUNCHER, StackMeaning
 
 _MOST_PROCESSES = 64  # Of one node. Those that have not been seen for longest are forgotten.
 # The sampler does not say when a process ends. A process is out of date once another has been
-# visited this many times without it. Its stack is, after as many turns of all the processes.
+# visited this many times without it. Its stack lasts two more visits for each process.
 _TURNS = 6
 
 
@@ -59,6 +59,7 @@ class RankTracker:
     def ranks(self) -> list[Sighting]:
         """List the processes that drive a GPU, and those that may yet do so."""
         since = max((each.overdue_before for each in self._processes.values()), default=0.0)
+        current = sum(each.latest.time >= since for each in self._processes.values())
         found, taken = [], set[str]()
         for process in sorted(self._processes.values(), key=lambda each: -each.latest.time):
             seen, stacked = process.latest, process.with_stack
@@ -66,7 +67,7 @@ class RankTracker:
             if seen.time < since or (gpus and gpus <= taken):
                 continue
             taken |= gpus
-            if stacked and process.visits_since_stack < _TURNS * len(self._processes):
+            if stacked and process.visits_since_stack < _TURNS + 2 * current:
                 seen = stacked._replace(gpus=seen.gpus)
             if seen.gpus or not seen.reading or seen.reading.detail != LAUNCHER:
                 found.append(seen)

@@ -80,12 +80,12 @@ FAULTS = {
     ),
     "checkpoint": Fault(
         "--steps 77 --save-s 5",
-        "recurring_stalls", SAVE, "saving_checkpoint", "torch.save", ("async_save",),
+        "recurring_stalls", SAVE, "saving_checkpoint", "torch.save", ("Save less often",),
     ),
     "checkpoint_and_barrier": Fault(
         "--steps 77 --save-s 5",
         "recurring_stalls", SAVE, "saving_checkpoint", "torch.save",
-        ("async_save", r"[Rr]ank 0\b", r"[Rr]ank 1 waited.*barrier"), ranks=2,
+        ("Save less often", r"[Rr]ank 0\b", r"[Rr]ank 1 waited.*barrier"), ranks=2,
     ),
     "validation": Fault(
         "--steps 77 --validate-s 5",

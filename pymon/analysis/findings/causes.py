@@ -27,11 +27,11 @@ _MARKED_DIPS = 0.6  # The share of dips that must have one
 _MOST_MARKS_PER_DIP = 2  # A mark that is made all the time precedes every dip by chance.
 
 _STATE_VERBS = {"running": "ran", "sleeping": "slept", "io": "waited for I/O"}
-_SAVE_LESS = "Save less often, or write the same file from a background thread."
-_ASYNC_SAVE = (
-    " torch.distributed.checkpoint.async_save does that too, but writes another format: the code "
-    "that resumes must change with it, and cannot read today's checkpoints."
-)
+_SAVE_LESS = "Save less often, or copy the state and let a thread write the same file."
+_ASYNC_SAVE = " PyTorch's async_save writes another format, so resuming would have to change too."
+# A crash loses the work since the last save. So saves are advised at most this much rarer.
+_MOST_RARER, _LONGEST_BETWEEN_SAVES_S = 10, 3600.0
+_ONLY_CAUSE_PCT = 90.0
 _LEAST_EXPLAINED_PCT = 40.0  # Causes that explain less of the time, together, give no advice.
 _LOCAL_DATA = (
     "Copy the data to node-local storage ($TMPDIR) at the job's start, as a few large files."
@@ -58,6 +58,32 @@ _ADVICE = {
     "waiting_for_ranks": "No rank was seen doing anything but wait. Check that all make the same "
     "collective calls, and the network between them (NCCL_DEBUG=INFO).",
 }
+
+
+class _Framework(NamedTuple):
+    """The words in which a framework's user changes something."""
+
+    files: tuple[str, ...] = ()  # A stack is the framework's if it has one of these.
+    save_less: str = _SAVE_LESS + _ASYNC_SAVE
+    workers: str = "num_workers"
+    persistent: str = "persistent_workers"
+    loader: str = "the DataLoader"
+
+
+_FRAMEWORKS = (
+    _Framework(
+        ("/transformers/trainer.py",),
+        'Save less often: raise save_steps in TrainingArguments, with save_strategy="steps".',
+        "dataloader_num_workers",
+        "dataloader_persistent_workers",
+        "TrainingArguments",
+    ),
+    _Framework(
+        ("/lightning/pytorch/", "/pytorch_lightning/"),
+        "Save less often: raise every_n_train_steps or every_n_epochs in the ModelCheckpoint.",
+    ),
+    _Framework(("/torch/",)),
+)
 
 
 class Advice(NamedTuple):
@@ -96,14 +122,35 @@ def _advise_on(case: Case, where: Whereabouts, activity: str) -> Advice | None:
     if activity == "loading_data":
         return _loader_advice(case, where, reading)
     if activity == "saving_checkpoint":
-        with_torch = any("torch/" in frame.file for frame in where.main_spot(activity).stack)
-        return Advice(_SAVE_LESS + _ASYNC_SAVE * with_torch)
+        return Advice(_framework(where, activity).save_less)
     if activity == "cpu_code":
         return Advice(
             f"{_common_function(where)} runs on the CPU while the GPU waits. Move that work to "
             "the GPU or into the background, do it less often, or make it a job of its own."
         )
     return Advice(_ADVICE[activity]) if activity in _ADVICE else None
+
+
+def _framework(where: Whereabouts, activity: str) -> _Framework:
+    stack = where.main_spot(activity).stack if where.charges_of(activity) else ()
+    files = [frame.file for frame in stack]
+    for framework in _FRAMEWORKS:
+        if any(part in file for part in framework.files for file in files):
+            return framework
+    return _Framework(save_less=_SAVE_LESS)
+
+
+def rarer_saves(case: Case, where: Whereabouts, dips: Spans) -> str:
+    """Put numbers to saving less often, if these dips are regular saves and nothing else."""
+    if where.shares_pct.get("saving_checkpoint", 0) < _ONLY_CAUSE_PCT or not dips.period_s:
+        return ""
+    if (times := min(int(_LONGEST_BETWEEN_SAVES_S / dips.period_s), _MOST_RARER)) < 2:
+        return ""
+    return (
+        f"It saves every {words.duration(dips.period_s)}, for {words.duration(dips.typical_s)}. "
+        f"Every {words.duration(times * dips.period_s)} recovers "
+        f"{words.percent(100 - 100 / times)} of that. "
+    )
 
 
 def advise_on_stuck_rank(name: str) -> str:
@@ -136,8 +183,9 @@ def _common_function(where: Whereabouts) -> str:
 def _loader_advice(case: Case, where: Whereabouts, reading: frames.StackMeaning) -> Advice:
     details = Counter(charge.spot.reading.detail for charge in where.charges_of("loading_data"))
     [(detail, _)] = details.most_common(1)
+    names = _framework(where, "loading_data")
     if detail == frames.EPOCH_START:
-        text = "The loader starts its workers anew for each epoch. Set persistent_workers=True."
+        text = f"The loader starts its workers anew for each epoch. Set {names.persistent}=True."
         return Advice(text, is_about_data=True)
     if detail == frames.NO_WORKERS:
         return _no_workers(case, where)
@@ -146,7 +194,7 @@ def _loader_advice(case: Case, where: Whereabouts, reading: frames.StackMeaning)
     if reading.inside == "tf.data":
         text = "Add num_parallel_calls=tf.data.AUTOTUNE to the dataset's map, and a prefetch."
     elif reading.inside == "DataLoader":
-        text = "Use more loader workers (num_workers), with persistent_workers and prefetch_factor."
+        text = f"Use more loader workers ({names.workers}), with {names.persistent}."
     else:
         text = "Load it in the background, or prepare it in a CPU job that this one depends on."
     return Advice(text, is_about_data=True)
@@ -155,13 +203,14 @@ def _loader_advice(case: Case, where: Whereabouts, reading: frames.StackMeaning)
 def _no_workers(case: Case, where: Whereabouts) -> Advice:
     node, ranks = _node(case, where)
     cpus = node and node.cpus_requested
+    names = _framework(where, "loading_data")
     text = f"0 workers on {words.count(cpus, 'CPU')}" if cpus else "0 workers"
     text += ": the training process loads its own data. "
     if cpus and (spare := cpus // ranks - 1) > 0:
-        text += f"Give the DataLoader num_workers={min(spare, 2 * CPUS_PER_GPU)}."
+        text += f"Give {names.loader} {names.workers}={min(spare, 2 * CPUS_PER_GPU)}."
         return Advice(text + ram_for_workers(node), is_about_data=True)
     options = _more_cpus(case, node, ranks)
-    text += f"Give the DataLoader num_workers={CPUS_PER_GPU - 1} or more, with a CPU for each."
+    text += f"Give {names.loader} {names.workers}={CPUS_PER_GPU - 1} or more, with a CPU for each."
     return Advice(text, options=options, is_about_data=True)
 
 
@@ -177,6 +226,7 @@ def _by_workers(case: Case, where: Whereabouts) -> Advice | None:
     fetching = [spot.reading for spot in where.workers if spot.reading.detail == frames.NO_WORKERS]
     fetching = fetching or [s.reading for s in where.workers if s.reading.activity != "waiting"]
     line = _workers_line(fetching)
+    setting = _framework(where, "loading_data").workers
     count, each = words.count(workers, "worker"), "all " if workers > 1 else ""
     if blocked >= _OFTEN:
         text = f"The workers wait for I/O{line}, {words.percent(100 * blocked)} of the time. "
@@ -185,17 +235,17 @@ def _by_workers(case: Case, where: Whereabouts) -> Advice | None:
         if len(fetching) < max(_MOSTLY * len(where.workers), _FEWEST_STATES):
             return None
         text = f"{count}, {each}busy{line}, where they wait more than they compute. Use more "
-        text += "workers (num_workers), which need few CPUs for that, or remove the wait."
+        text += f"workers ({setting}), which need few CPUs for that, or remove the wait."
         return Advice(text, is_about_data=True)
     node, ranks = _node(case, where)
     cpus = node and node.cpus_requested
     text = f"{count}, {each}busy{line}. "
     if cpus and (spare := cpus // ranks - 1) > workers:
-        text += f"With {words.count(cpus, 'CPU')}, raise num_workers to {spare}."
+        text += f"With {words.count(cpus, 'CPU')}, raise {setting} to {spare}."
         return Advice(text + ram_for_workers(node), is_about_data=True)
     options = _more_cpus(case, node, ranks)
     text += "Make that cheaper, or do it beforehand or on the GPU"
-    text += "; or request more CPUs, and raise num_workers to match." if options else "."
+    text += f"; or request more CPUs, and raise {setting} to match." if options else "."
     return Advice(text, options=options, is_about_data=True)
 
 

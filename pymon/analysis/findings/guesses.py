@@ -30,7 +30,7 @@ _LOADER_CHECK = "To check, repeat one batch: if that is much faster, the loader 
 _NOT_A_LOADER = "A program that serves requests, or runs CPU code between steps, looks the same."
 STALL_CAUSES = (
     "The readings do not show why. See what the program prints at those times. If it checkpoints "
-    "or validates, do so less often, or asynchronously. If an epoch begins, keep the loader's "
+    "or validates, do so less often. If an epoch begins, keep the loader's "
     "workers (persistent_workers)."
 )
 PAUSE_CAUSES = (

@@ -166,7 +166,7 @@ def _explained_dips(case: Case, losses: Losses, seen: str, advice: str, detail: 
         evidence += f' {"They follow" if len(dips) > 1 else "It follows"} the mark "{label}".'
         advice = causes.advise_on_mark(label)
     if found := causes.advise(case, where):
-        evidence, advice = evidence + found.seen, found.text
+        evidence, advice = evidence + found.seen, causes.rarer_saves(case, where, dips) + found.text
     else:
         evidence += causes.main_thread(where)
     lost_s = sum(loss.lost_s for loss in losses.values()) + sum(waiting.values())

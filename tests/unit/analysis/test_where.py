@@ -54,7 +54,7 @@ def test_a_checkpoint_is_named_and_the_waiting_ranks_are_charged_to_it():
         "pid 100) was there; ranks 1-3 waited for it at train.py:161 in train, inside "
         "torch.distributed.barrier."
     )
-    assert stalls["advice"].startswith("Save less often") and "another format" in stalls["advice"]
+    assert "Save less often" in stalls["advice"] and "another format" in stalls["advice"]
     waiting, saving = result["idle_in"]
     assert (waiting["activity"], saving["activity"]) == ("waiting_for_ranks", "saving_checkpoint")
     assert saving["gpu_hours"] * 3600 == pytest.approx(180, rel=0.01)
@@ -495,3 +495,24 @@ def test_a_notebook_has_its_cell_or_says_that_none_ran():
     stalls = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")
     assert stalls["where_text"].startswith("the notebook, while no cell was running, for 100%")
     assert stalls["advice"].startswith("End the session")
+
+
+@pytest.mark.parametrize(
+    ("file", "saving", "workers"),
+    [
+        (
+            "transformers/trainer.py",
+            "raise save_steps",
+            "TrainingArguments dataloader_num_workers=7",
+        ),
+        ("lightning/pytorch/loops/loop.py", "every_n_train_steps", "the DataLoader num_workers=7"),
+    ],
+)
+def test_the_advice_is_in_the_frameworks_words(file, saving, workers):
+    loop = (MAIN, library(file, "train"))
+    samples = Samples().add(lambda t: (*loop, stacks.SAVE[-1]) if stalled(t) else stacks.SYNC)
+    advice = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")["advice"]
+    assert saving in advice and "async" not in advice
+    assert advice.startswith("It saves every 1m 40s, for 30s. Every 16m 40s recovers 90% of that.")
+    samples = Samples().add(either(0.7, (*loop, *stacks.DECODE)))
+    assert workers in finding(report(run(samples, busy_gpu(**STARVED))), "input_starved")["advice"]
