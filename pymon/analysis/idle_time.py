@@ -30,8 +30,9 @@ _BURST_GAP_S = 1.0  # Samples that are closer together belong to one burst.
 # A place is usual for a busy GPU if it has this share of the busy samples, and this many.
 _USUAL_SHARE, _FEWEST_USUAL = 0.3, 2
 # Samples that fall short of the idle time by no more than chance, in standard errors, get all of
-# it, but never more than this multiple of their own time.
-_CHANCE, _MOST_STRETCH = 1.5, 1.5
+# it, but never more than this multiple of their own time. It takes a larger shortfall to blame
+# lines at which the GPU was probably at work.
+_CHANCE, _LARGER_CHANCE, _MOST_STRETCH = 1.5, 3.0, 1.5
 # The GPU is idler or busier at one line than at the others if their mean utilisations differ by
 # this many standard errors, and by this many points.
 _CLEAR_ERRORS, _CLEAR_POINTS = 3.0, 5.0
@@ -254,13 +255,14 @@ def _divide(idle_s: float, spans_s: Floats, repeats: Floats, tiers: Indices) -> 
     """Give idle time to the surest samples first. What none can account for stays unexplained."""
     charged, whole_s = np.zeros(len(spans_s)), float(spans_s.sum())
     share = min(idle_s / whole_s, 1.0) if whole_s else 0.0
-    chance_s = _CHANCE * math.sqrt(share * (1 - share) * float((spans_s**2 * repeats).sum()))
+    error_s = math.sqrt(share * (1 - share) * float((spans_s**2 * repeats).sum()))
     left_s = idle_s
     for tier in range(_NEVER):
         own = spans_s * (tiers == tier)
         if not (own_s := float(own.sum())):
             continue
-        if own_s + chance_s >= left_s:
+        next_tier = tiers[tiers > tier].min(initial=_NEVER)
+        if own_s + error_s * (_CHANCE if next_tier == _SECOND else _LARGER_CHANCE) >= left_s:
             charged += own * min(left_s / own_s, _MOST_STRETCH)
             break
         charged += own

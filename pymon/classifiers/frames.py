@@ -45,7 +45,9 @@ class Frame(NamedTuple):
         if cell := _NOTEBOOK_CELL.search(self.file):
             name = f"cell In[{cell[1]}]" if cell[1] else f"notebook cell {cell[2]}"
             return f"{name}, line {self.line} in {self.function}"
-        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+        parts = self.file.split("/")
+        name = "/".join(parts[-2:]) if parts[-1] in ("__init__.py", "__main__.py") else parts[-1]
+        return f"{name}:{self.line} in {self.function}"
 
 
 _BETWEEN_CELLS = Frame("<notebook>", "<no cell>", 0)

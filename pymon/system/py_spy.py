@@ -20,7 +20,7 @@ from pymon.classifiers.frames import Frame
 from pymon.config import Config
 from pymon.system import procfs
 
-SAMPLES_PER_S = 6  # In a burst. py-spy spaces them at random.
+_SAMPLES_PER_S = 7  # In a burst. py-spy spaces them at random, and drops its last.
 _TIMEOUT_S = 5.0  # Of silence. py-spy is slow while the job uses all of its CPUs.
 _MOST_BYTES, _LONGEST_MESSAGE = 4 << 20, 2000
 _PROGRESS = re.compile(rb" (\d+)/\d+\s*$")  # The samples so far. At its end it is drawn once more.
@@ -121,7 +121,7 @@ class PySpy:
         """
         arguments = ["record", "--idle", "--threads", "--full-filenames", "--capture"]
         arguments += ["--format", "chrometrace", "--output", f"/proc/self/fd/{_TRACE_DESCRIPTOR}"]
-        arguments += ["--rate", str(SAMPLES_PER_S), "--duration", str(seconds), "--pid", str(pid)]
+        arguments += ["--rate", str(_SAMPLES_PER_S), "--duration", str(seconds), "--pid", str(pid)]
         try:
             terminal = _Channel(*os.openpty())
         except OSError as error:

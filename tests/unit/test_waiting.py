@@ -118,3 +118,11 @@ def test_a_spike_is_no_working_level_and_lagging_power_is_no_idle_level():
     for util, watts in [(50, 200), (99, 650), (50, 200), (50, 210), (0, 90), (0, 60)]:
         finder.add(waiting.readings_of(row(util, watts)))
     assert finder.levels()[:2] == (60, 200)
+
+
+def test_a_point_reading_that_is_in_step_with_the_loop_does_not_hide_a_low_row():
+    attention = Attention(StateSource())
+    for now, util_pct in ((5, 95), (10, 57)):
+        attention.take_rows(now, [{"gpu_index": 0, "util_pct": util_pct, "util_instant_pct": 95}])
+    attention.take_readings(11, {0: 95})
+    assert attention.is_needed

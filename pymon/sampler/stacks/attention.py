@@ -1,6 +1,7 @@
 """Follows which GPUs are idle, low or hung, since that is when stacks are worth reading."""
 
 import math
+import random
 from bisect import bisect
 from collections.abc import Iterable, Mapping
 
@@ -9,8 +10,8 @@ from pymon.recording.journal import Row
 from pymon.sampler.states import StateSource
 
 _BUSY_PCT = 85.0
-# A stall can be over before its row is written. So utilisation is checked more often for a while
-# after a stall, and at the start of an idle spell.
+# A stall can be over before its row is written. So for a while after a stall, utilisation is also
+# checked about this often.
 _CHECK_EVERY_S, _CHECK_FOR_S = 1.0, 600.0
 # A kind of wait is a depth, by these utilisations, and the time for which that has lasted.
 _DEPTHS_PCT, _AGES_S = (5.0, 50.0), (20.0, 200.0)
@@ -29,7 +30,7 @@ class Attention:
         self._depth_since = 0.0
         self._low_rows: set[int] = set()
         self._have_worked: set[int] = set()
-        self._stalled_at = self._fell_at = -math.inf
+        self._stalled_at = -math.inf
 
     @property
     def is_needed(self) -> bool:
@@ -55,20 +56,19 @@ class Attention:
         depth = (bisect(_DEPTHS_PCT, lowest_pct), bool(self.spinning))
         if depth != self._depth:
             self._depth, self._depth_since = depth, now
-        if fallen := low - self._low_rows:
-            self._fell_at = now
-            if fallen & self._have_worked:
-                self._stalled_at = now
+        if (low - self._low_rows) & self._have_worked:
+            self._stalled_at = now
         self._have_worked |= instant.keys() - low
         self._low_rows = low
         self.take_readings(now, instant)
 
     def take_readings(self, now: float, util_pct: Mapping[int, int | None]) -> None:
-        """Take in point readings. While nothing changes they are not asked for, and rows decide."""
-        low = set(self._low_rows)
+        """Take in point readings. A low row overrules them, as a loop may alias with them."""
+        fallen = {
+            index for index, util in util_pct.items() if util is not None and util < _BUSY_PCT
+        }
+        self.low = frozenset(self._low_rows | self.spinning)
         self.check_at = math.inf
-        if now < (self._fell_at if low else self._stalled_at) + _CHECK_FOR_S:
-            self.check_at = now + _CHECK_EVERY_S
-            known = {index: util for index, util in util_pct.items() if util is not None}
-            low = (low - known.keys()) | {i for i, util in known.items() if util < _BUSY_PCT}
-        self.low = frozenset(low | self.spinning)
+        if not self.is_needed and now < self._stalled_at + _CHECK_FOR_S:
+            self.check_at = now + random.uniform(0.5, 1.5) * _CHECK_EVERY_S
+            self.low |= fallen

@@ -11,7 +11,7 @@ from pymon.interval import DEFAULT_MS
 
 _SHORTEST_VISIT_S = 0.4  # On average. A visit that reads only /proc is over at once.
 # As the CPU budget runs down, bursts get longer, so that less of it goes on attaching.
-_SHORTEST_BURST_S, _LONGEST_BURST_S = 1, 8
+_SHORTEST_BURST_S, _LONGEST_BURST_S = 2, 8
 # Waiting GPUs are watched all the time until bursts have covered the first of these. From then on,
 # each kind of wait is watched less once it has had the second.
 _WATCHED_FULLY_S, _KIND_WATCHED_FULLY_S = 600.0, 300.0

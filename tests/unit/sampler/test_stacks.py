@@ -155,7 +155,7 @@ def pace(monkeypatch):
         while (now := paced.next_at(now, gpus_wait=True)) < until_s:
             if paced.takes_turn(kind := kind_at(now)):
                 began, seconds = now, paced.burst_s
-                now, cpu_s = now + seconds, cpu_s + 0.06 + 6 * 0.002 * seconds
+                now, cpu_s = now + seconds, cpu_s + 0.06 + 7 * 0.002 * seconds
                 paced.settle(began, now, 1500 * seconds, kind)
                 yield began, seconds, cpu_s + 0.004 * now
 
