@@ -178,27 +178,22 @@ _KNOWN = (
 # fmt: on
 
 # C functions, by the last part of their name, in which the CPU may wait for the GPU's queue
-_SYNCHRONISING = {
-    "item",
-    "cpu",
-    "tolist",
-    "numpy",
-    "synchronize",
-    "block_until_ready",
-    "to",
-    "cuda",
-}
+_SYNCHRONISING = {"item", "cpu", "tolist", "numpy", "synchronize", "block_until_ready"}
+_SYNCHRONISING |= {"to", "cuda"}  # Copies block unless they are told not to.
 _QUICK_BUILTINS = {"float", "int", "len", "range", "detach", "append"}
-# Installed packages that are surely not the user's own, beside those in `_KNOWN`
+# Installed packages that are surely not the user's own, beside those in `_KNOWN`: those that start
+# the user's function, and others
+_STARTERS = "absl click fire hydra jsonargparse optuna ray submitit typer tyro wandb"
 _OTHER_LIBRARIES = (
-    "IPython Bio absl albumentations botocore click cv2 einops fire flax fsspec gym gymnasium "
-    "hydra ipykernel ipykernel_launcher.py jaxlib joblib jsonargparse lightning_fabric nltk "
-    "omegaconf optax optuna polars pyarrow pydantic ray rdkit rich scipy skimage sklearn spacy "
-    "stable_baselines3 submitit sympy timm tokenizers torchaudio torchmetrics tornado tqdm "
-    "traitlets trl typer tyro vllm xarray yaml zmq"
+    "IPython Bio albumentations botocore cv2 einops flax fsspec gym gymnasium ipykernel "
+    "ipykernel_launcher.py jaxlib joblib lightning_fabric nltk omegaconf optax polars pyarrow "
+    "pydantic rdkit rich scipy skimage sklearn spacy stable_baselines3 sympy timm tokenizers "
+    "torchaudio torchmetrics tornado tqdm traitlets trl vllm xarray yaml zmq"
 )
+_CALLED_BY_FRAMEWORKS = ("forward", "training_step", "validation_step", "__getitem__")
 _LIBRARIES = {
     *(path.partition("/")[0] for known in _KNOWN for path in known.files.split()),
+    *_STARTERS.split(),
     *_OTHER_LIBRARIES.split(),
 }
 # A tracker that wraps one of these, or calls the user's code, is not logging meanwhile.
@@ -280,7 +275,7 @@ def own_frames(stack: Sequence[Frame]) -> list[int]:
     """
     paths = [library_path(frame.file) for frame in stack]
     own = [at for at, path in enumerate(paths) if path is None and not _is_stub(stack, at)]
-    if any(stack[at].function not in ("<module>", "main") for at in own):
+    if not only_launches(stack):
         return own
     packages = {
         at: path.partition("/")[0]
@@ -289,7 +284,10 @@ def own_frames(stack: Sequence[Frame]) -> list[int]:
     }
     importing = _library_import(stack)
     unknown = {at: name for at, name in packages.items() if name not in _LIBRARIES}
-    if (first := min(unknown, default=importing)) < importing and _may_be_program(stack, first):
+    first = min(unknown, default=importing)
+    # A package that some other library calls is that library's helper.
+    callers = {name for at, name in packages.items() if at < first} - set(_STARTERS.split())
+    if first < importing and (not callers or stack[first].function in _CALLED_BY_FRAMEWORKS):
         installed = [at for at, name in unknown.items() if name == unknown[first]]
         return sorted([*own, *(at for at in installed if at < importing)])
     started = next(iter(packages.values()), None)
@@ -303,11 +301,10 @@ def own_frames(stack: Sequence[Frame]) -> list[int]:
     return [at for at, package in packages.items() if package == started]
 
 
-def _may_be_program(stack: Sequence[Frame], at: int) -> bool:
-    """Tell that a frame is no helper of a library that is known to be doing something else."""
-    rows = (_row_of(frame) for frame in stack[:at])
-    callers = (_KNOWN[row] for row in rows if row is not None)
-    return all(each.activity == "running_model" or each.detail == NO_WORKERS for each in callers)
+def only_launches(stack: Sequence[Frame]) -> bool:
+    """Tell whether the user's files are on this stack only with their top level or `main`."""
+    own = (frame for frame in stack if library_path(frame.file) is None)
+    return all(frame.function in ("<module>", "main") for frame in own)
 
 
 def _wrapped_call(stack: Sequence[Frame], own_place: int) -> int:

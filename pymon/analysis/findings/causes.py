@@ -106,8 +106,8 @@ def advise(
     if [*found] == [where.activity]:
         return found[where.activity or ""]
     text = " ".join(
-        f"For the {words.percent(where.shares_pct[cause])} spent {frames.ACTIVITIES[cause]}: "
-        f"{advice.text}"
+        f"For {words.percent(where.shares_pct[cause])} of that time the program was "
+        f"{frames.ACTIVITIES[cause]}. {advice.text}"
         for cause, advice in found.items()
     )
     leader = found.get(where.activity or "")

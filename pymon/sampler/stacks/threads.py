@@ -92,7 +92,8 @@ class WorkingThread:
         if state == "running" or frames.library_path(innermost.file) is None:
             return None
         activity = frames.read_stack(main.stack, state).activity
-        if activity not in ("waiting", "sleeping", "exiting", "running_model", "logging"):
+        is_agent = any("/wandb/agents/" in frame.file for frame in main.stack)
+        if activity not in ("waiting", "sleeping", "exiting", "running_model") and not is_agent:
             return None
         # A thread that only sleeps between heartbeats is seldom seen to move.
         liveliest = max(others, key=lambda thread: thread.changed_at)
@@ -101,8 +102,12 @@ class WorkingThread:
             for thread in others:
                 if thread[:2] == self._followed and thread.changed_at >= liveliest.changed_at:
                     return thread
-        joins = innermost.file.endswith("/threading.py")
-        if not joins and (main.changed_at or not liveliest.changed_at):
+        # A wait in C does not show what it is for, so the main thread must have no work of its own.
+        has_handed_over = frames.only_launches(main.stack) and not main.changed_at
+        is_for_process = innermost.file.endswith(("/subprocess.py", "/popen_fork.py"))
+        if not innermost.file.endswith("/threading.py") and (
+            is_for_process or not has_handed_over or not liveliest.changed_at
+        ):
             return None
         self._followed, self._main_waits_in = liveliest[:2], waits_in
         return liveliest

@@ -412,8 +412,12 @@ def test_each_of_two_causes_gets_its_price_and_its_advice():
     samples = in_bursts(lambda t: stack_at(t) if stalled(t) else stacks.SYNC)
     stalls = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")
     assert [place["share_pct"] for place in stalls["where"][:2]] == pytest.approx([67, 33], abs=2)
-    assert "67% spent saving a checkpoint: Save less often" in stalls["advice"]
-    assert "33% spent loading data: Use more loader workers" in stalls["advice"]
+    assert (
+        "67% of that time the program was saving a checkpoint. Save less often" in stalls["advice"]
+    )
+    assert (
+        "33% of that time the program was loading data. Use more loader workers" in stalls["advice"]
+    )
 
 
 def test_one_burst_at_the_edge_of_a_stall_gives_no_advice():
@@ -477,6 +481,8 @@ def test_the_users_function_under_a_trackers_agent_is_not_logging():
 def test_a_launcher_does_not_hide_an_installed_trainer():
     mine = [library("hydra/main.py", "run"), library("mylab/loop.py", "fit")]
     assert read_stack([MAIN, *mine, library("numpy/lib/x.py", "pad")]).frame == mine[1]
+    helper = [library("transformers/trainer.py", "train"), library("filelock/api.py", "acquire")]
+    assert read_stack([MAIN, *helper]).frame == MAIN
     # A function of the user's own, or an import, is no launcher.
     assert read_stack([MAIN, own("train", 9), mine[1]]).frame == own("train", 9)
     importing = [*stacks.IMPORT[:2], library("mylab/__init__.py", "<module>")]

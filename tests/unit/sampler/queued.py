@@ -36,7 +36,8 @@ def heartbeat():
     time.sleep(600)
 
 
-def in_a_thread():
+def main():
+    """Run the loop in a thread, as Ray does."""
     threading.Thread(target=heartbeat, daemon=True).start()
     run_beside_a_sleeping_main_thread(steps)
 

@@ -224,7 +224,7 @@ def test_the_gpus_state_decides_which_line_it_waited_for(sampler, queued, loop, 
 
 
 def test_the_thread_that_works_is_followed_and_not_one_that_sleeps(queued):
-    stacks = queued("in_a_thread", 35).tail(10)
+    stacks = queued("main", 35).tail(10)
     assert set(stacks.thread) == {"worker"} and "heartbeat" not in set(stacks.function)
 
 
