@@ -180,7 +180,7 @@ class PySpy:
 
     def _start(self, arguments: Sequence[str], messages: "_Channel", trace: "_Channel") -> None:
         # The name has no path, in which a job's `pkill -f python` could find a match.
-        command = ["py-spy", *arguments, "--nonblocking"]
+        command = ["py-spy", arguments[0], "--nonblocking", *arguments[1:]]
         streams = [
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_DUP2, messages.writer, 1),
