@@ -266,7 +266,7 @@ def test_a_torn_stack_of_importlibs_frames_alone_is_dropped():
 
 
 @pytest.mark.extended
-def test_a_slow_read_is_not_given_the_utilisation_at_its_end(sampler, program):
-    fake_py_spy(sampler, f'{Path(sys.executable).with_name("py-spy")} "$@"; sleep 0.3')
+def test_a_slow_read_is_not_given_a_utilisation(sampler, program):
+    fake_py_spy(sampler, f'sleep 0.3; exec {Path(sys.executable).with_name("py-spy")} "$@"')
     sampler.start().until(lambda: sampler.count("stacks") >= 2)
     assert sampler.stop().table("stacks").util_pct.isna().all()
