@@ -248,7 +248,7 @@ EVENT_KINDS = {
     "clock_stepped": "The node's clock jumped; recorded times run on steadily",
     "idle_warning": "The guard warned that all of the job's GPUs had been idle for `code` seconds",
     "idle_cancel": "The guard went on to end the job",
-    "idle_cancel_failed": "The guard could not cancel the job; `message` says why",
+    "idle_cancel_failed": "The job was not cancelled; `message` says why",
     "guard_limited": "The guard cannot watch or end this job; `message` says why",
     "config_ignored": "A setting was not valid, so its default was used",
 }

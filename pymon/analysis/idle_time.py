@@ -38,7 +38,8 @@ _CHANCE, _LARGER_CHANCE, _MOST_STRETCH = 1.5, 3.0, 1.5
 _CLEAR_ERRORS, _CLEAR_POINTS = 3.0, 5.0
 # A GPU may well be at work while these go on.
 _AMBIGUOUS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
-_FIRST, _SECOND, _THIRD, _LAST, _NEVER = range(5)
+# The tiers: how surely the GPU was idle at a sample. Idle time goes to them in this order.
+_SURE, _POSSIBLE, _UNLIKELY, _LAST_RESORT, _NEVER = range(5)
 _TIMELINE_BINS = 240
 
 
@@ -100,7 +101,10 @@ def charge_idle_time(
             continue
         own = [(sample, row) for sample, row, _ in placed[label]]
         levels = [level for *_, level in placed[label]]
-        spots = [_given(s.spot, level, label) for (s, _), level in zip(own, levels, strict=True)]
+        spots = [
+            _corrected_by_gpu(s.spot, level, label)
+            for (s, _), level in zip(own, levels, strict=True)
+        ]
         charged, repeats = np.zeros(len(own)), np.ones(len(own))
         if label != Label.BUSY:
             lines = _numbered((spot.reading.frame, spot.reading.activity) for spot in spots)
@@ -113,7 +117,9 @@ def charge_idle_time(
             spans_s, repeats = _spread_gaps(at, starts, ends, lines)
             charged = _divide(idle_s, spans_s, repeats, tiers)
             if label != Label.SPINNING:
-                spots = [_blamed(s) if part else s for s, part in zip(spots, charged, strict=True)]
+                spots = [
+                    _as_cause(s) if part else s for s, part in zip(spots, charged, strict=True)
+                ]
             explained = idle_share * (labels == label) * charged.sum() / max(seconds[label], 1e-9)
             _draw(shares, explained, clock, at, spots, charged)
         parts = zip(own, spots, charged.tolist(), repeats.tolist(), strict=True)
@@ -143,7 +149,7 @@ def _rows_at(series: Series, cover: Floats, times: list[float]) -> Indices:
     return np.where(covered, rows, -1)
 
 
-def _given(spot: Spot, util_pct: float, label: Label) -> Spot:
+def _corrected_by_gpu(spot: Spot, util_pct: float, label: Label) -> Spot:
     """Correct a stack's activity by the GPU's own state."""
     activity = spot.reading.activity
     if label == Label.SPINNING and activity in ("cpu_code", "running_model"):
@@ -151,11 +157,11 @@ def _given(spot: Spot, util_pct: float, label: Label) -> Spot:
     elif util_pct <= NOISE_PCT and activity == "running_model":
         activity = "waiting" if spot.state in ("waiting", "sleeping") else "cpu_code"
     elif util_pct <= NOISE_PCT:
-        return _blamed(spot)
+        return _as_cause(spot)
     return spot._replace(reading=spot.reading._replace(activity=activity))
 
 
-def _blamed(spot: Spot) -> Spot:
+def _as_cause(spot: Spot) -> Spot:
     """A line for which the GPU waited was not waiting for the GPU, whatever it calls."""
     if spot.reading.activity != "waiting_for_gpu":
         return spot
@@ -179,18 +185,20 @@ def _tiers(
     so next come the mean readings at the whole line. Only then does it matter what the line calls.
     """
     if label == Label.SPINNING:
-        return np.full(len(spots), _FIRST)
+        return np.full(len(spots), _SURE)
     tiers = np.array([_tier_by_activity(spot, usual) for spot in spots])
     contrast = _contrast(levels, _numbered(spot.reading.frame for spot in spots))
     may_synchronise = np.array([spot.reading.activity == "waiting_for_gpu" for spot in spots])
-    tiers[contrast < 0] = _FIRST
-    tiers[contrast > 0] = np.where(may_synchronise, _NEVER, np.maximum(tiers, _THIRD))[contrast > 0]
+    tiers[contrast < 0] = _SURE
+    tiers[contrast > 0] = np.where(may_synchronise, _NEVER, np.maximum(tiers, _UNLIKELY))[
+        contrast > 0
+    ]
     if np.median(levels) <= NOISE_PCT:
         # Where the GPU stops altogether, a sample beside some work is at a stall's edge, unless
         # its line is seen within the stall too.
         within = np.bincount(lines, levels <= NOISE_PCT) > 0
-        tiers = np.where(within[lines], tiers, np.maximum(tiers, _SECOND))
-    tiers[levels <= NOISE_PCT] = _FIRST
+        tiers = np.where(within[lines], tiers, np.maximum(tiers, _POSSIBLE))
+    tiers[levels <= NOISE_PCT] = _SURE
     tiers[levels >= BUSY_PCT] = _NEVER
     return tiers
 
@@ -198,10 +206,10 @@ def _tiers(
 def _tier_by_activity(spot: Spot, usual: Collection[Frame]) -> int:
     activity = spot.reading.activity
     if activity == "waiting_for_gpu":
-        return _LAST if frames.other_calls(spot.stack[-1]) else _NEVER
+        return _LAST_RESORT if frames.other_calls(spot.stack[-1]) else _NEVER
     if activity == "running_model" or spot.reading.frame in usual:
-        return _THIRD
-    return _SECOND if activity in _AMBIGUOUS else _FIRST
+        return _UNLIKELY
+    return _POSSIBLE if activity in _AMBIGUOUS else _SURE
 
 
 def _contrast(levels: Floats, lines: Indices) -> Floats:
@@ -262,7 +270,7 @@ def _divide(idle_s: float, spans_s: Floats, repeats: Floats, tiers: Indices) -> 
         if not (own_s := float(own.sum())):
             continue
         next_tier = tiers[tiers > tier].min(initial=_NEVER)
-        if own_s + error_s * (_CHANCE if next_tier == _SECOND else _LARGER_CHANCE) >= left_s:
+        if own_s + error_s * (_CHANCE if next_tier == _POSSIBLE else _LARGER_CHANCE) >= left_s:
             charged += own * min(left_s / own_s, _MOST_STRETCH)
             break
         charged += own

@@ -56,7 +56,7 @@ class ExporterSource(Source):
         )
         self._pause_s = self._least_pause_s
         self._fetches: deque[Fetch] = deque(maxlen=4 * _FETCHES_PER_REFRESH)
-        self._followers: dict[str, GpuFeed] = {}
+        self._feeds: dict[str, GpuFeed] = {}
         self._rows_without_gpm: Counter[str] = Counter()
         self._reported: set[str] = set()
 
@@ -66,22 +66,22 @@ class ExporterSource(Source):
         for device in self._devices():
             if not (uuid := device.uuid) or uuid not in rows:
                 continue
-            if follower := self._followers.get(uuid):
-                follower.fill(rows[uuid], tick, fetches, self._pause_s)
+            if feed := self._feeds.get(uuid):
+                feed.fill(rows[uuid], tick, fetches, self._pause_s)
             elif "sm_active_pct" in rows[uuid]:
                 self._rows_without_gpm[uuid] = 0
             else:
                 self._rows_without_gpm[uuid] += tick.whole
                 if not device.details["gpm"] or self._rows_without_gpm[uuid] >= _ROWS_WITHOUT_GPM:
                     self._follow(uuid, device, tick.now)
-        period_s = min((gpu.pace_s(tick.now) for gpu in self._followers.values()), default=0.0)
+        period_s = min((gpu.pace_s(tick.now) for gpu in self._feeds.values()), default=0.0)
         useful_s = min(period_s / _FETCHES_PER_REFRESH, _LONGEST_PAUSE_S)
         self._pause_s = max(self._least_pause_s, useful_s)
 
     def skip_to(self, now: float) -> None:
         self._fetches.clear()
-        for uuid, follower in self._followers.items():
-            self._followers[uuid] = GpuFeed(follower.key, now, self._report)
+        for uuid, feed in self._feeds.items():
+            self._feeds[uuid] = GpuFeed(feed.key, now, self._report)
 
     def _follow(self, uuid: str, device: Device, now: float) -> None:
         key: Key = (uuid, None)
@@ -90,8 +90,8 @@ class ExporterSource(Source):
             if is_part or not parent.uuid or device.gpu_instance is None:
                 return
             key = (parent.uuid, device.gpu_instance)
-        is_first = not self._followers
-        self._followers[uuid] = GpuFeed(key, now, self._report)
+        is_first = not self._feeds
+        self._feeds[uuid] = GpuFeed(key, now, self._report)
         if is_first:
             start_thread(self._keep_fetching)
 

@@ -186,7 +186,7 @@ class Loop:
     def __init__(self, launch: Launch, clock: Clock) -> None:
         marker = CrashMarker(launch.restart_signal)
         self._clock, self._listener = clock, Listener()
-        self._recorder = Collector(launch, self._clock, marker, self._listener)
+        self._collector = Collector(launch, self._clock, marker, self._listener)
         self._interval_s = interval_s = launch.interval_ms / 1000
         # Waking later than this means that the job was suspended, and the sampler with it.
         self._suspended_after_s = min(max(interval_s, 2.0), 5.0)
@@ -196,7 +196,7 @@ class Loop:
         self._awake_at = self._polled_at = now
         self._tick_at = self._next_tick(now)
         self._early = [max(age, now) for age in _EARLY_ROWS_AT_S if age < self._tick_at - 0.2]
-        self._starting = self._recorder.is_starting()
+        self._starting = self._collector.is_starting()
 
     def run(self) -> None:
         """Sample until the keeper closes stdin."""
@@ -212,7 +212,7 @@ class Loop:
     def _choose_poll_s(self) -> float:
         if self._awake_at < _YOUNG_S:
             return _YOUNG_POLL_EVERY_S
-        needed = self._interval_s > _LONGEST_SLEEP_S or self._recorder.needs_polls(self._awake_at)
+        needed = self._interval_s > _LONGEST_SLEEP_S or self._collector.needs_polls(self._awake_at)
         return _POLL_EVERY_S if needed else _LONGEST_SLEEP_S
 
     def _next_tick(self, now: float) -> float:
@@ -239,7 +239,7 @@ class Loop:
         wake_at = self._polled_at + self._poll_s
         if wake_at > self._tick_at - self._poll_s / 4:
             wake_at = self._tick_at
-        wake_at = min(wake_at, self._recorder.wake_at(), *self._early[:1])
+        wake_at = min(wake_at, self._collector.wake_at(), *self._early[:1])
         if self._listener.rows_asked:
             wake_at = min(wake_at, self._next_partial_row())
         self._listener.wait(wake_at - self._clock.now())
@@ -247,7 +247,7 @@ class Loop:
 
     def _check_start_up(self) -> None:
         """Plan a partial row for just after the sources have started, unless a tick is near."""
-        if self._starting and not self._recorder.is_starting():
+        if self._starting and not self._collector.is_starting():
             self._starting = False
             if self._clock.now() + 0.4 < self._tick_at:
                 self._early = sorted([*self._early, self._clock.now() + 0.15])
@@ -265,8 +265,8 @@ class Loop:
             self._record(Tick(now, whole=False))
         elif now >= self._polled_at + self._poll_s:
             self._polled_at = now
-            self._recorder.poll(now)
-        self._recorder.wake(now)
+            self._collector.poll(now)
+        self._collector.wake(now)
         self._awake_at = self._clock.now()
         # The job was suspended: the keeper would have killed a sampler that really took this long.
         if self._awake_at - now > self._hung_after_s:
@@ -274,26 +274,26 @@ class Loop:
 
     def _record(self, tick: Tick) -> None:
         self._listener.rows_asked = False
-        self._recorder.read(tick)
+        self._collector.read(tick)
         self._read_at = self._polled_at = tick.now
         done_at = self._clock.now()
         if done_at - tick.now <= self._hung_after_s:
-            self._recorder.write(tick)
+            self._collector.write(tick)
         if tick.whole:
             self._whole_at, self._tick_at = tick.now, self._next_tick(done_at)
 
     def _leave_gap(self) -> None:
         self._whole_at = self._polled_at = now = self._clock.now()
-        self._recorder.leave_gap(now)
+        self._collector.leave_gap(now)
         self._awake_at = self._clock.now()
         self._tick_at = self._next_tick(self._awake_at)
 
     def _finish(self) -> None:
         deadline = self._clock.now() + _STOP_TIMEOUT_S
-        self._recorder.is_starting(_LAST_WAIT_FOR_SOURCES_S)
-        if any(self._recorder.sources.call(lambda source: source.is_behind())):
+        self._collector.is_starting(_LAST_WAIT_FOR_SOURCES_S)
+        if any(self._collector.sources.call(lambda source: source.is_behind())):
             time.sleep(_SHORTEST_PARTIAL_ROW_S)
         now = self._clock.now()
         if now >= self._whole_at + _SHORTEST_PARTIAL_ROW_S:
             self._record(Tick(now, whole=False))
-        self._recorder.close(deadline - self._clock.now())
+        self._collector.close(deadline - self._clock.now())

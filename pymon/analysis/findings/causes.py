@@ -148,8 +148,8 @@ def rarer_saves(case: Case, where: Whereabouts, dips: Spans) -> str:
         return ""
     return (
         f"It saves every {words.duration(dips.period_s)}, for {words.duration(dips.typical_s)}. "
-        f"Every {words.duration(times * dips.period_s)} recovers "
-        f"{words.percent(100 - 100 / times)} of that. "
+        f"Saving every {words.duration(times * dips.period_s)} would recover "
+        f"{words.percent(100 - 100 / times)} of the loss. "
     )
 
 

@@ -74,42 +74,42 @@ class Leader:
         pause_s = min(limit_s / _CHECKS_PER_LIMIT, _LONGEST_CHECK_PAUSE_S)
         others = self._job["nodes"][1:]
         for kind in (LATEST, STACKS):
-            survey = self._survey(kind, others)
-            others = [answer.node for answer in survey.answers[1:]]  # Wait for silence only once.
-            if survey.idle_s < limit_s:
+            replies = self._ask(kind, others)
+            others = [answer.node for answer in replies.answers[1:]]  # Wait for silence only once.
+            if replies.idle_s < limit_s:
                 self._has_warned = False
-                return limit_s - survey.idle_s
-            cancels = self._rule.cancel and not survey.reasons
+                return limit_s - replies.idle_s
+            cancels = self._rule.cancel and not replies.reasons
             if self._has_warned and not cancels:
                 return pause_s
         self._has_warned = True
-        self._warn(survey, cancels)
+        self._warn(replies, cancels)
         if not cancels:
             return pause_s
         time.sleep(_WARNING_ARRIVES_S)
-        if obstacle := self._cancel(survey):
+        if obstacle := self._cancel(replies):
             self._actions.tell_user(f"The {self._noun} was not cancelled, because {obstacle}.")
         return limit_s
 
-    def _warn(self, survey: Replies, cancels: bool) -> None:
-        seen = self._describe(survey)
+    def _warn(self, replies: Replies, cancels: bool) -> None:
+        seen = self._describe(replies)
         if self._rule.cancel and not cancels:
-            seen += f" The {self._noun} was not cancelled, because {self._why(survey)}."
-        self._evidence.record("idle_warning", seen, survey.idle_s)
+            seen += f" The {self._noun} was not cancelled, because {self._why(replies)}."
+        self._evidence.record("idle_warning", seen, replies.idle_s)
         warning = f"{seen} {self._consequence(cancels)}".rstrip()
         self._actions.tell_user(warning)
-        self._actions.run_sites_command(warning, survey.idle_s, cancels)
+        self._actions.run_sites_command(warning, replies.idle_s, cancels)
 
     def _cancel(self, warned_of: Replies) -> str | None:
         """Have the job ended if new readings still prove it dead. Otherwise say why not."""
         asked_at = time.monotonic()
-        survey = self._survey(CONFIRM, self._job["nodes"][1:])
-        if survey.idle_s < self._rule.seconds:
+        replies = self._ask(CONFIRM, self._job["nodes"][1:])
+        if replies.idle_s < self._rule.seconds:
             self._has_warned = False
             return "a GPU is no longer seen to idle"
-        if survey.reasons:
-            return self._why(survey)
-        is_saved = self._evidence.record("idle_cancel", self._describe(warned_of), survey.idle_s)
+        if replies.reasons:
+            return self._why(replies)
+        is_saved = self._evidence.record("idle_cancel", self._describe(warned_of), replies.idle_s)
         obstacle = "the evidence was not saved in time, or no longer holds"
         if is_saved and self._still_idles() and time.monotonic() - asked_at <= _OLDEST_EVIDENCE_S:
             try:
@@ -119,7 +119,7 @@ class Leader:
             else:
                 return None
         message = f"The {self._noun} was not cancelled, because {obstacle}."
-        self._evidence.record("idle_cancel_failed", message, survey.idle_s)
+        self._evidence.record("idle_cancel_failed", message, replies.idle_s)
         return obstacle
 
     def _still_idles(self) -> bool:
@@ -127,7 +127,7 @@ class Leader:
             return self._evidence.examine(LATEST).idle_s >= self._rule.seconds
         return False
 
-    def _survey(self, kind: str, others: Sequence[str]) -> Replies:
+    def _ask(self, kind: str, others: Sequence[str]) -> Replies:
         """Ask these nodes too, unless this one's GPUs have worked within the limit."""
         limit_s = self._rule.seconds
         answers = [self._evidence.examine(LATEST)]
@@ -162,12 +162,12 @@ class Leader:
             reasons[Reason.HETEROGENEOUS] = []
         return reasons
 
-    def _describe(self, survey: Replies) -> str:
-        sees_all = survey.reasons.keys().isdisjoint((Reason.SILENT, Reason.UNOBSERVED))
-        return actions.describe_idleness(survey.answers, f"the {self._noun}'s", sees_all)
+    def _describe(self, replies: Replies) -> str:
+        sees_all = replies.reasons.keys().isdisjoint((Reason.SILENT, Reason.UNOBSERVED))
+        return actions.describe_idleness(replies.answers, f"the {self._noun}'s", sees_all)
 
-    def _why(self, survey: Replies) -> str:
-        return actions.describe_reasons(survey.reasons, len(self._job["nodes"]) > 1)
+    def _why(self, replies: Replies) -> str:
+        return actions.describe_reasons(replies.reasons, len(self._job["nodes"]) > 1)
 
     def _consequence(self, cancels: bool) -> str:
         if not cancels:

@@ -14,6 +14,10 @@ def own(function, line, calls="", file="train.py"):
     return Frame(f"/home/user1/{file}", function, line, calls)
 
 
+def library(path, function):
+    return Frame(f"/opt/env/lib/python3.12/site-packages/{path}", function, 1)
+
+
 def torch(path, function):
     return Frame(f"{TORCH}/{path}", function, 1)
 
