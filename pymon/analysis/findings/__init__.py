@@ -181,7 +181,7 @@ def _why_unknown(case: Case, found: Sequence[Finding]) -> str | None:
             return "the output shows no failure, and no GPU was recorded"
         if summary.other_gpus:
             return "the command was not seen to use a GPU"
-        return "no GPU was recorded"
+        return "no GPU was recorded" if summary.ended else "no GPU has been recorded so far"
     if all(gpu.trace is None for gpu in summary.gpus):
         return "the GPUs gave no utilisation"
     if hours is None or not case.known_s:

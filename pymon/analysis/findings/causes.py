@@ -142,9 +142,8 @@ def rarer_saves(case: Case, where: Whereabouts, dips: Spans) -> str:
     then = words.duration(times * (dips.period_s - save_s) + save_s)
     if steps := _steps_between(case, dips):
         now, then = f"{steps:,} steps or so", f"{times * steps:,} steps ({then})"
-    rarer = "half as often" if times == 2 else f"{times} times less often"
     return (
-        f"It saves every {now}, for {words.duration(save_s)}. Saving {rarer}, every {then}, would "
+        f"It saves every {now}, for {words.duration(save_s)}. Saving every {then} would "
         f"recover {words.percent(100 - 100 / times)} of {what}. "
     )
 

@@ -132,9 +132,7 @@ def test_saves_are_counted_in_steps_if_those_were_logged():
     rows = [{"time": at(t), "step": n, "name": "loss", "value": 1.0} for n, t in enumerate(times)]
     logged = {**samples.tables, "metrics": pa.Table.from_pylist(rows)}
     advice = finding(report(job(busy_gpu(**STALLS), logged=logged)), "recurring_stalls")["advice"]
-    assert advice.startswith(
-        "It saves every 35 steps or so, for 30s. Saving 10 times less often, every 350 steps"
-    )
+    assert advice.startswith("It saves every 35 steps or so, for 30s. Saving every 350 steps")
 
 
 def test_saves_get_their_numbers_beside_another_cause():

@@ -35,6 +35,13 @@ def test_a_stuck_rank_in_a_short_run_is_not_called_unused():
     assert "gpu_unused" not in found(run) and "only to have waited" in text(run)
 
 
+@pytest.mark.parametrize(
+    ("ended", "reason"), [(True, "no GPU was recorded"), (False, "no GPU has been recorded so far")]
+)
+def test_a_running_job_may_still_deliver_its_gpus(ended, reason):
+    assert report(job(hosts=[host()], ended=ended))["verdict_reason"] == reason
+
+
 def test_low_power_at_full_utilisation_with_no_sign_of_a_hang_is_not_called_either():
     result = report(log(stuck_rank(0, 100.0), gpu(1, util_pct=None)))
     assert result["verdict"] == "unknown"

@@ -422,8 +422,6 @@ def test_the_advice_is_in_the_frameworks_words(file, saving, workers):
     samples = Samples().add(lambda t: (*loop, stacks.SAVE[-1]) if stalled(t) else stacks.SYNC)
     advice = finding(report(run(samples, busy_gpu(**STALLS))), "recurring_stalls")["advice"]
     assert saving in advice and "async" not in advice
-    assert advice.startswith(
-        "It saves every 1m 40s, for 30s. Saving 10 times less often, every 12m 10s, would recover"
-    )
+    assert advice.startswith("It saves every 1m 40s, for 30s. Saving every 12m 10s would recover")
     samples = Samples().add(either(0.7, (*loop, *stacks.DECODE)))
     assert workers in finding(report(run(samples, busy_gpu(**STARVED))), "input_starved")["advice"]
