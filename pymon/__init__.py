@@ -1,6 +1,6 @@
 """Where a Slurm job's GPU-hours went, and what to change."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Job",
     "JobNotFoundError",
