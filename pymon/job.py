@@ -9,6 +9,9 @@ from typing import TypeAlias
 JobArgument: TypeAlias = "int | str | os.PathLike[str] | Job | None"
 Folder = str | os.PathLike[str]
 
+# Slurm's backfill scheduler writes this limit into a job that has none.
+_STANDS_FOR_NO_LIMIT_S = 365 * 86400
+
 
 @dataclass(frozen=True, kw_only=True)
 class PastAttempt:
@@ -73,6 +76,10 @@ class Job:
     elapsed_s: float | None = None
 
     in_job: str | None = None  # For one command of a Slurm job, that job's id
+
+    def __post_init__(self) -> None:
+        if self.time_limit_s == _STANDS_FOR_NO_LIMIT_S:
+            object.__setattr__(self, "time_limit_s", None)
 
     @property
     def is_command(self) -> bool:

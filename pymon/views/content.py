@@ -40,7 +40,6 @@ _MOST_ATTEMPTS, _MOST_METRICS, _MOST_REMARKS, _MOST_CHECKS = 4, 4, 6, 6
 _MOST_PLACES, _MOST_PLACES_IN_FULL = 2, 10
 _NOTABLE_IDLE_SHARE = 0.1  # Of all GPU-hours
 _ENDINGS = {"PREEMPTED": "preempted", "NODE_FAIL": "a node failed"}
-_NO_LIMIT_S = 365 * 86400  # Slurm's time limit for a job in a partition that has none
 
 
 class Header(NamedTuple):
@@ -128,8 +127,7 @@ def _state(summary: Summary, job: Job) -> str:
 
 
 def _time_limit(job: Job) -> str:
-    limit_s = job.time_limit_s
-    return f" of {words.duration(limit_s)}" if limit_s and limit_s < _NO_LIMIT_S else ""
+    return f" of {words.duration(job.time_limit_s)}" if job.time_limit_s else ""
 
 
 def _task_states(summary: Summary) -> str:

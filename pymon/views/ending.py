@@ -30,12 +30,7 @@ def forecast(summary: Summary) -> str:
     ):
         return ""
     verb = "It would have needed" if summary.ended and (job or summary.failure) else "It needs"
-    if (
-        job
-        and job.time_limit_s
-        and job.time_limit_s < 365 * 86400
-        and (needs_s := needed_s(progress, job))
-    ):
+    if job and job.time_limit_s and (needs_s := needed_s(progress, job)):
         return f". {verb} {words.duration(needs_s)} of its {words.duration(job.time_limit_s)}."
     return f". {verb} another {words.duration(progress.remaining_s)}."
 

@@ -120,6 +120,14 @@ def test_a_whole_node_gets_no_ram_for_each_cpu():
     assert lines(modest(ram_per="cpu", cpus_per_task=3)) == ["--time=00:15:00"]
 
 
+def test_the_year_that_backfill_writes_for_no_limit_is_no_limit():
+    unlimited, limited = (
+        job(busy_gpu(), hosts=[host(7.5)], time_limit_s=days * 86400) for days in (365, 364)
+    )
+    assert report(unlimited)["job"]["time_limit_s"] is None
+    assert (lines(unlimited), lines(limited)) == ([], ["--time=00:15:00"])
+
+
 def test_the_time_limit_allows_for_peaks_on_fewer_cpus():
     run = modest(cores=lambda t: np.where(t < 25, 8.0, 1.0))
     assert lines(run) == ["--cpus-per-task=2", "--mem=6G", "--time=00:20:00"]
