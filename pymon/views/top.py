@@ -57,16 +57,18 @@ def to_text(snapshot: Snapshot, node: str | None, terminal: Terminal, most_jobs:
 
 def _page(snapshot: Snapshot, node: str | None, most_jobs: int) -> Iterator[Block]:
     jobs, place = snapshot.jobs, f" on {node}" if node else ""
+    only_user = jobs[0].user if len({job.user for job in jobs}) == 1 < len(jobs) else None
     if not jobs:
         yield Text(f"No recorded job that has GPUs is running{place}.")
     else:
         gpus = words.count(sum(job.gpu_count for job in jobs), "GPU")
         wasted = sum(job.wasted_gpus or 0.0 for job in jobs)
         clock = time.strftime("%T", time.localtime(snapshot.time))
-        heading = f"{clock}  {words.count(len(jobs), 'job')}{place}, with {gpus}."
+        whose = f" of {only_user}" if only_user else ""
+        heading = f"{clock}  {words.count(len(jobs), 'job')}{whose}{place}, with {gpus}."
         yield from (Text(f"{heading} Idle lately: {wasted:.1f} GPUs' worth.", "heading"), GAP)
     if shown := jobs[:most_jobs]:
-        yield _job_table(shown)
+        yield _job_table(shown).without("USER") if only_user else _job_table(shown)
     if len(jobs) > len(shown):
         yield Text(f"And {len(jobs) - len(shown):,} more. A pipe, as in `| less`, gets them all.")
     held = sorted(((g, job) for job in jobs for g in job.gpus), key=lambda it: it[0].minor or 0)
@@ -84,8 +86,6 @@ def _job_table(jobs: Sequence[RunningJob]) -> Table:
     table = Table.of_rows(map(_job_cells, jobs), texts=("CLUSTER", "USER", "NAME", "SO FAR"))
     if len({job.cluster for job in jobs}) == 1:
         table = table.without("CLUSTER")
-    if len({job.user for job in jobs}) == 1 < len(jobs):
-        table = table.without("USER")
     if all(job.remaining_s is None for job in jobs):
         table = table.without("NEEDS")
     table = table.dropping("NAME", "MEM", "LEFT", "CLUSTER", "NEEDS", "USER")

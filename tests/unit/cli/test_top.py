@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -168,6 +169,17 @@ def test_only_running_jobs_are_listed_and_the_most_wasteful_is_first(pymon):
         "No recorded job that has GPUs is running on c9"
         in pymon("top", "--node", "c9", *only_these).stdout
     )
+
+
+def test_the_user_is_named_however_few_jobs_are_shown(tmp_path):
+    Running(tmp_path).node(RESTING)
+
+    def screen(*users):
+        jobs = [replace(only_job(tmp_path), user=user) for user in users]
+        return top.to_text(replace(snapshot(tmp_path), jobs=jobs), None, Terminal(), most_jobs=2)
+
+    assert "2 jobs of user2, with" in screen("user2", "user2")
+    assert screen("user2", "user2", "user3").count("user2") == 2
 
 
 def test_a_narrow_screen_loses_columns_but_no_sentence(tmp_path):
