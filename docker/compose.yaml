@@ -2,6 +2,8 @@
 x-node: &node
   image: pymon-testbed:${TAG}
   init: true
+  # Slurm 24.11's slurmd looks up the address that it listens on. Unanswered, that takes ten seconds.
+  extra_hosts: ["any-address:0.0.0.0"]
   tmpfs:
     - /run:exec,mode=755
     - /var/lib/gpu-sim:mode=755

@@ -229,7 +229,8 @@ def test_the_rpm_runs_jobs_on_a_python_outside_usr(cluster, admin, tmp_path):
     register = f"rpm --install --justdb {SHARED}/system/RPMS/*/*.rpm"
     admin.run(register)
     admin.run(f"cd {SHARED}/source && {MAKE} rpm PYTHON={SITE_PYTHON}")
-    install = f"rpm --install {SHARED}/source/build/rpm/*.rpm"
+    # From 4.20, a plugin of rpm runs scripts in new namespaces, which a container may not make.
+    install = f"rpm --install --noplugins {SHARED}/source/build/rpm/*.rpm"
 
     refusal = cluster.run(install, node="c1", user="root", check=False).stderr
     assert f"slurm >= {SLURM} is needed" in refusal and "site-python is needed" in refusal
