@@ -96,15 +96,16 @@ def test_an_array_is_grouped_and_its_shared_file_is_not_read(cluster):
 @pytest.mark.extended
 def test_a_job_that_will_time_out_is_told_once_unless_it_means_to(cluster):
     options = (*MONITOR, "--time=3", "--gpu-monitor-report")
-    script = "gpu-load --util 95 --seconds 170 &\npython3 printing.py 999 1"
+    # With its headroom, this pace needs 18.6 minutes, which is clear of the steps of `--time`.
+    script = "gpu-load --util 95 --seconds 170 &\npython3 printing.py 999 0.93"
     late = cluster.submit(script, *options)
     planned = cluster.submit(f"#SBATCH --signal=B:USR1@5\n{script}", *options)
-    cluster.wait_for_output(late, "At this pace it needs about 16m", timeout=120)
+    cluster.wait_for_output(late, "At this pace it needs about 15m", timeout=120)
     cluster.run("sleep 22")
     rows = {row["job"]: row for row in json.loads(cluster.run("pymon top --json").stdout)["jobs"]}
     assert rows[str(late)]["finding"]["code"] == "will_time_out"
     assert rows[str(planned)]["finding"] is None
-    assert summary(cluster, late)["sbatch"] == ["#SBATCH --time=00:25:00"]
+    assert summary(cluster, late)["sbatch"] == ["#SBATCH --time=00:20:00"]
     assert summary(cluster, planned)["findings"] == []
     assert [cluster.output(job).count("At this pace") for job in (late, planned)] == [1, 0]
     cluster.cancel_all()

@@ -57,6 +57,13 @@ def advice_of(summary):
     return " ".join(finding["advice"] for finding in summary["findings"])
 
 
+def times_rarer(advice):
+    """Work out, as a reader would, how many times the steps between saves the advice asks for."""
+    periods = r"every (\d+)s, for ([\d.]+)s\. Saving every (\d+)m(?: (\d+)s)? would"
+    now_s, save_s, minutes, seconds = map(float, re.search(periods, advice).groups("0"))
+    return round((60 * minutes + seconds - save_s) / (now_s - save_s))
+
+
 def in_the_loop(summary):
     return [each for each in summary["findings"] if each["code"] != "slow_start" and each["where"]]
 
@@ -75,7 +82,7 @@ def after(before, tmp_path_factory):
 
     def follow(name):
         workers = re.search(rf"{WORDS[name][0]}=(\d+)", advice_of(before[name][1]))[1]
-        times = int(re.search(r"Saving (\d+) times less", advice_of(before[name][1]))[1])
+        times = times_rarer(advice_of(before[name][1]))
         options = ("--workers", workers, "--save-steps", times * SAVE_STEPS, *PLANTED)
         fixed = train(root / name, name, "--steps", STEPS, *options)
         return *fixed, train(root / name, name, "--steps", STEPS + 5, "--resume", *options)[0]
@@ -101,7 +108,7 @@ def test_the_advice_gains_what_was_predicted_and_the_job_still_resumes(before, a
     predicted_s = 3600 * sum(finding["lost_gpu_hours"] for finding in in_the_loop(summary))
     print(predicted_s, slow, fixed, resumed)
     assert slow["waited_s"] - fixed["waited_s"] >= 0.7 * predicted_s > 0
-    assert resumed["steps"] <= STEPS + 5 - 10 * SAVE_STEPS
+    assert resumed["steps"] <= STEPS + 5 - times_rarer(advice_of(summary)) * SAVE_STEPS
 
 
 def test_healthy_runs_get_no_blame(tmp_path):
