@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from tests.benchmarks.measuring import report
-from tests.cluster.cluster import Cluster
+from tests.cluster.cluster import OUTPUTS, Cluster
 
 # Runs on the login node. All containers share one clock.
 TIMER = r"""
@@ -44,6 +44,7 @@ def on_the_testbed(benchmark):
         if (started := cluster.testbed("up", check=False)).returncode:
             print(f"{benchmark.__name__}: skipped. {started.stderr.strip()}")
         else:
+            cluster.run(["install", "-d", "-m", "1777", OUTPUTS], user="root")
             benchmark(cluster)
 
     return run
