@@ -14,6 +14,8 @@ from pymon.classifiers.frames import Frame
 from pymon.job import Job
 from pymon.output.model import Failure, RunProgress
 
+LAST_S = 30.0  # The time that a GPU's `last_util_pct` and `last_memory_mib` describe
+
 
 @dataclass(frozen=True)
 class GpuHours:

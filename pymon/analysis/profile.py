@@ -10,7 +10,7 @@ import numpy as np
 from pymon.analysis.decline import Decline, find_decline
 from pymon.analysis.idle_time import IdleTime, charge_idle_time
 from pymon.analysis.labelling import Labeller
-from pymon.analysis.model import EXTRA_GPU_FIGURES, GpuHours, GpuSummary
+from pymon.analysis.model import EXTRA_GPU_FIGURES, LAST_S, GpuHours, GpuSummary
 from pymon.analysis.moments import Glimpses, Moments, take_glimpses
 from pymon.analysis.processes import LEAST_CONTEXT_MIB, Occupants
 from pymon.analysis.sensors import (
@@ -34,7 +34,6 @@ GPU_COLUMNS = (
     "util_readings",
     *summarised_columns("gpu"),
 )
-_LAST_S = 30.0  # The time that `last_util_pct` and `last_memory_mib` describe
 _BUSY = 0.8  # Of the working level. A row below it holds part of a dip, which skews its readings.
 _LEAST_COUNTED = 0.25  # Of the busy time. A counter known for less does not speak for the rest.
 # A counter's rows are typical of the run if their utilisation is within this share of the run's,
@@ -234,7 +233,7 @@ def _with_figures(gpu: GpuSummary, series: Series, activity: Floats | None) -> G
     power = either(series.per_second("energy_j"), readings)
     estimate = readings * cover if readings is not None and series.timed else None
     joules = total(either(series["energy_j"], estimate))
-    last = series.end > series.end[-1] - _LAST_S
+    last = series.end > series.end[-1] - LAST_S
     util_mean_pct = mean(series["util_pct"], cover)
 
     def if_typical(name: str) -> float | None:

@@ -65,7 +65,9 @@ class _Counter(NamedTuple):
         """
         start, end = self.time[:-1][self.continues], self.time[1:][self.continues]
         apart = np.count_nonzero(end > start)
-        if not apart or (_BUFFERED_STEPS * apart < len(end) and apart < _ENOUGH_TIMESTAMPS):
+        # However many steps queued up before the first timestamp, they count as one.
+        steps = min(len(end[end > start[:1]]) + 1, len(end))
+        if not apart or (_BUFFERED_STEPS * apart < steps and apart < _ENOUGH_TIMESTAMPS):
             return 0.0
         return float(self.taken[end > start[0]].sum())
 

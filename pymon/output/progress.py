@@ -100,7 +100,10 @@ class ProgressFinder:
 
         Such lines are timed back from their arrival by their own clock. Or else they are spread
         evenly from `since_s`, or from the last arrival if a buffer may have held them back.
+        Training's first lines are not spread: it may have begun at any time before they arrived.
         """
+        if self._training and not self._training.marks:
+            since_s = arrived_s
         events, self._events = self._events, []
         last_clocks = {event.counter: event.clock_s for event in events}
         values: list[Value] = []
@@ -119,7 +122,9 @@ class ProgressFinder:
                 values.append(Value(when_s, event.step, None, None))
         if events:
             self._arrived_s = arrived_s
-        return values
+        # Of steps that share a time, only the last was reached then.
+        reached = {it.time_s: it.step for it in values}
+        return [it for it in values if it.name or not it.time_s or it.step == reached[it.time_s]]
 
     def progress(self) -> RunProgress | None:
         """Describe the whole run's counter, or else only the step that training has reached."""

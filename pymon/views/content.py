@@ -13,7 +13,16 @@ from pymon.analysis.findings.case import typical_pct
 from pymon.analysis.findings.hardware import is_harmless
 from pymon.analysis.findings.where import few
 from pymon.analysis.gpu_names import gpu_label
-from pymon.analysis.model import Attempt, Event, Finding, GpuSummary, HostUsage, Summary, Training
+from pymon.analysis.model import (
+    LAST_S,
+    Attempt,
+    Event,
+    Finding,
+    GpuSummary,
+    HostUsage,
+    Summary,
+    Training,
+)
 from pymon.analysis.spans import merged
 from pymon.analysis.training import losses_first
 from pymon.arrays import known_max, known_mean
@@ -296,7 +305,8 @@ def resources(summary: Summary) -> Iterator[LabelledText]:
     job = summary.job
     failed = job and summary.ended and not summary.tasks and job.state not in ("COMPLETED", None)
     if failed and (readings := list(_last_readings(summary))):
-        yield LabelledText("The end", f"In the last 30s recorded, {words.listing(readings)}")
+        last = words.duration(min(LAST_S, known_max(g.observed_s for g in summary.gpus) or LAST_S))
+        yield LabelledText("The end", f"In the last {last} recorded, {words.listing(readings)}")
 
 
 def _cpu(host: HostUsage, summary: Summary) -> str:

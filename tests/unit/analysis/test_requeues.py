@@ -173,6 +173,12 @@ def test_the_end_is_the_last_attempts():
     assert "In the last 30s recorded, utilisation was 96%" in text_of(run)
 
 
+def test_the_end_is_no_longer_than_the_job():
+    run = job(busy_gpu(seconds=10))
+    run.job = replace(run.job, state="FAILED")
+    assert "In the last 10s recorded" in text_of(run)
+
+
 def test_a_moment_is_given_within_its_attempt():
     pause = {"util_pct": lambda t: np.where(abs(t - EVERY_S - 300) < 120, 0.0, 96.0)}
     run = requeued(PLACES["same GPU"], seconds=600, loads={1: pause})

@@ -87,6 +87,11 @@ def test_lines_that_a_buffer_held_back_give_the_true_pace():
     assert progress.will_time_out(800, 1500, 1800) and not progress.will_time_out(800, 1990, 1800)
 
 
+def test_of_steps_that_share_a_time_only_the_last_is_kept():
+    _, values = arriving((1000, steps(1, 1) + steps(2, 9, "step {}/1000\n")))
+    assert values == [(1000, 1, "loss", 0.5), (1000, 9, None, None)]
+
+
 def test_a_pace_that_is_still_changing_is_not_steady():
     progress, _ = arriving(*((1000 + n**2, steps(n, n)) for n in range(1, 30)))
     assert progress.remaining_s and not progress.will_time_out(900, 1000, 1900)
