@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import struct
 from pathlib import Path
 
 import pytest
 
+import pymon
 from pymon.config import load_config
 from pymon.recording import access, files
 from tests.unit.staff.people import (
@@ -180,7 +182,10 @@ def store_as_owner(made):
     return OWNER.does(store, umask=0o077)
 
 
-def test_staff_get_summary_usage_and_top_and_a_peer_gets_none(site, tmp_path):
+def test_staff_get_summary_usage_and_top_and_a_peer_gets_none(site, tmp_path, monkeypatch):
+    # The cache's key is made from pymon's source, and the checkout may be closed to other users.
+    shutil.copytree(Path(pymon.__file__).parent, site / "lib/pymon")
+    monkeypatch.setenv("PYTHONPATH", str(site / "lib"))
     configure(directory(site / "data", 0o1777) / "%u/pymon")
     start = now_ms() - 3_600_000
     ended = Made(tmp_path, 1, start=start).sampled(ticks(360, start=start))
