@@ -185,5 +185,5 @@ def test_the_rpm_holds_everything_and_needs_this_slurm(tmp_path):
     assert all(mode[7] == "r" and owner == "root" for mode, owner in files.values())
     wanted = ("bin/pymon", "lib/slurm/gpu_monitor.so", "libexec/pymon/pymon-keeper")
     wanted += ("lib/pymon/bin/py-spy", "share/man/man1/pymon.1.gz", "share/pymon/plugstack.conf")
-    wanted += ("share/doc/pymon/admins/install.html", "share/doc/pymon/search/search_index.json")
+    wanted += ("share/doc/pymon/admins/install.html", "share/doc/pymon/search/search_index.js")
     assert {f"/usr/{name}" for name in wanted} <= files.keys()
