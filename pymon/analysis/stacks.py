@@ -97,6 +97,7 @@ _Row = TypeVar("_Row", Sample, ThreadState)
 class GpuSamples(NamedTuple):
     """The samples that concern one GPU, each in time order."""
 
+    gpu_index: int | None
     stacks: list[Sample]
     workers: list[Sample]
     threads: list[ThreadState]
@@ -145,10 +146,15 @@ class NodeSamples:
         If `borrow`, other programs stand in while no such process lived, unless they had a GPU
         at work.
         """
-        stacks = _concerning(self._stacks, index, borrow)
+        stacks, threads = _of_drivers(self._stacks, index), _of_drivers(self._threads, index)
+        if borrow:
+            # Stacks are read from one process at a time, so a rank's may stop well before it does.
+            lives = _lives([*stacks, *threads])
+            stacks = _with_stand_ins(stacks, self._stacks, lives)
+            threads = _with_stand_ins(threads, self._threads, lives)
         pids = {sample.process.pid for sample in stacks}
         workers = [sample for served, sample in self._workers if served in pids]
-        return GpuSamples(stacks, workers, _concerning(self._threads, index, borrow))
+        return GpuSamples(index, stacks, workers, threads)
 
     def _read_stacks(self, rows: pa.Table, frame_rows: pa.Table | None) -> None:
         reader = StackDecoder()
@@ -225,22 +231,31 @@ def read_marks(run: Run) -> dict[str, Floats]:
     return {label: np.sort(found) for label, found in times.items()}
 
 
-def _concerning(rows: Sequence[_Row], index: int | None, borrow: bool) -> list[_Row]:
+def _of_drivers(rows: Sequence[_Row], index: int | None) -> list[_Row]:
     drivers = {row.process for row in rows if index in row.gpus}
     chosen = [row for row in rows if row.process in drivers and (index in row.gpus or not row.gpus)]
-    if borrow:
-        lives: dict[Process, tuple[float, float]] = {}
-        for row in chosen:
-            first = lives[row.process][0] if row.process in lives else row.time - _LIFE_MARGIN_S
-            lives[row.process] = (first, row.time + _LIFE_MARGIN_S)
-        with_gpus = {row.process for row in rows if row.gpus}
-        chosen += [
-            row
-            for row in rows
-            if (row.process not in with_gpus or (row.process not in drivers and _was_idle(row)))
-            and not any(first <= row.time <= last for first, last in lives.values())
-        ]
     return sorted(chosen, key=lambda row: row.time)
+
+
+def _lives(rows: Iterable[Sample | ThreadState]) -> list[tuple[float, float]]:
+    times: dict[Process, list[float]] = defaultdict(list)
+    for row in rows:
+        times[row.process].append(row.time)
+    return [(min(own) - _LIFE_MARGIN_S, max(own) + _LIFE_MARGIN_S) for own in times.values()]
+
+
+def _with_stand_ins(
+    own: list[_Row], rows: Sequence[_Row], lives: Sequence[tuple[float, float]]
+) -> list[_Row]:
+    drivers = {row.process for row in own}
+    with_gpus = {row.process for row in rows if row.gpus}
+    others = [
+        row
+        for row in rows
+        if (row.process not in with_gpus or (row.process not in drivers and _was_idle(row)))
+        and not any(first <= row.time <= last for first, last in lives)
+    ]
+    return sorted(own + others, key=lambda row: row.time)
 
 
 def _was_idle(row: Sample | ThreadState) -> bool:

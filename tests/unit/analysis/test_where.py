@@ -184,6 +184,28 @@ def test_a_hang_names_the_odd_rank(odd, others):
     assert hang["advice"].startswith("Find why rank 1 (node1, pid 101)")
 
 
+def test_a_rank_whose_stack_was_not_read_lately_is_not_given_another_ranks_line():
+    samples = Samples().add(
+        lambda t: None if t > 450 else stacks.BARRIER if t > 300 else stacks.SYNC
+    )
+    samples.add(
+        lambda t: stacks.SAVE if t > 300 else stacks.SYNC,
+        gpu=1,
+        util_pct=lambda t: 0 if t > 300 else 96,
+    )
+    gpus = (
+        busy_gpu(
+            gpu,
+            util_pct=lambda t, util=util: np.where(t > 300, util, 96.0),
+            power_w=lambda t: np.where(t > 300, 117.0, 600.0),
+        )
+        for gpu, util in enumerate((100.0, 0.0))
+    )
+    places = report(run(samples, *gpus, state="TIMEOUT"))["idle_in"]
+    [saving] = [place for place in places if place["function"] == "save_checkpoint"]
+    assert saving["gpu_hours"] * 3600 == pytest.approx(300, rel=0.03)
+
+
 def test_a_slow_start_is_split_also_before_the_gpu_is_touched():
     download = (own("<module>", 20), Frame("/usr/lib/python3.12/urllib/request.py", "urlopen", 1))
     compiling = (own("<module>", 30), torch("_dynamo/convert_frame.py", "_compile"))
