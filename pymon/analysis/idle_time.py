@@ -99,8 +99,8 @@ def charge_idle_time(
     for sample, row, label, row_pct in zip(samples.stacks, *cells, strict=True):
         level = row_pct if sample.util_pct is None else sample.util_pct
         # A GPU that spins still has a process of its own, so another GPU's cannot stand in.
-        is_another_gpus = bool(sample.gpus) and samples.gpu_index not in sample.gpus
-        if row >= 0 and not (is_another_gpus and label == Label.SPINNING):
+        drives_another_gpu = bool(sample.gpus) and samples.gpu_index not in sample.gpus
+        if row >= 0 and not (drives_another_gpu and label == Label.SPINNING):
             placed[label].append((sample, row, _SPINNING if label == Label.SPINNING else level))
     every = (each for own in placed.values() for each in own)
     busy = Counter(sample.spot.reading.frame for sample, _, level in every if level >= BUSY_PCT)

@@ -146,9 +146,12 @@ class NodeSamples:
         If `borrow`, other programs stand in while no such process lived, unless they had a GPU
         at work.
         """
-        stacks, threads = _of_drivers(self._stacks, index), _of_drivers(self._threads, index)
+        # Stacks are read only now and then, so thread states help to tell who drove it, and when.
+        drivers = {row.process for row in self._stacks if index in row.gpus}
+        drivers |= {row.process for row in self._threads if index in row.gpus}
+        stacks = _of_drivers(self._stacks, drivers, index)
+        threads = _of_drivers(self._threads, drivers, index)
         if borrow:
-            # Stacks are read from one process at a time, so a rank's may stop well before it does.
             lives = _lives([*stacks, *threads])
             stacks = _with_stand_ins(stacks, self._stacks, lives)
             threads = _with_stand_ins(threads, self._threads, lives)
@@ -231,13 +234,13 @@ def read_marks(run: Run) -> dict[str, Floats]:
     return {label: np.sort(found) for label, found in times.items()}
 
 
-def _of_drivers(rows: Sequence[_Row], index: int | None) -> list[_Row]:
-    drivers = {row.process for row in rows if index in row.gpus}
+def _of_drivers(rows: Sequence[_Row], drivers: set[Process], index: int | None) -> list[_Row]:
     chosen = [row for row in rows if row.process in drivers and (index in row.gpus or not row.gpus)]
     return sorted(chosen, key=lambda row: row.time)
 
 
 def _lives(rows: Iterable[Sample | ThreadState]) -> list[tuple[float, float]]:
+    """Give the times between which each of these rows' processes lived."""
     times: dict[Process, list[float]] = defaultdict(list)
     for row in rows:
         times[row.process].append(row.time)
@@ -247,6 +250,7 @@ def _lives(rows: Iterable[Sample | ThreadState]) -> list[tuple[float, float]]:
 def _with_stand_ins(
     own: list[_Row], rows: Sequence[_Row], lives: Sequence[tuple[float, float]]
 ) -> list[_Row]:
+    """Add other programs' rows from the times when none of the GPU's own processes lived."""
     drivers = {row.process for row in own}
     with_gpus = {row.process for row in rows if row.gpus}
     others = [

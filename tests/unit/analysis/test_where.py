@@ -206,6 +206,16 @@ def test_a_rank_whose_stack_was_not_read_lately_is_not_given_another_ranks_line(
     assert saving["gpu_hours"] * 3600 == pytest.approx(300, rel=0.03)
 
 
+def test_a_slow_start_is_explained_though_no_stack_was_read_after_it():
+    samples = Samples().add(
+        lambda t: stacks.IMPORT if t < 300 else None, gpus=lambda t: "0" if t > 300 else None
+    )
+    late = busy_gpu(util_pct=lambda t: np.where(t < 300, 0.0, 96.0))
+    [place] = finding(report(run(samples, late)), "slow_start")["where"]
+    assert place["inside"] == "import torch"
+    assert place["gpu_hours"] * 3600 == pytest.approx(300, rel=0.03)
+
+
 def test_a_slow_start_is_split_also_before_the_gpu_is_touched():
     download = (own("<module>", 20), Frame("/usr/lib/python3.12/urllib/request.py", "urlopen", 1))
     compiling = (own("<module>", 30), torch("_dynamo/convert_frame.py", "_compile"))
