@@ -22,11 +22,12 @@ TICK_S = 0.5
 # The job and the sampler compete with everything else on a small host.
 SLACK_S = 1.0
 FLAGGED = "[ -z $SLURM_SPANK__SLURM_SPANK_OPTION_gpu_monitor_gpu_monitor ] ||"
+LOAD = "gpu-load --util 80 --seconds 200"
 # `beat` notes when the job was last alive.
 START = f"""
 beat() {{ date +%s.%N >>beats.$SLURM_JOB_ID; }}
 work() {{ for _ in $(seq $1); do beat; sleep 0.2 & wait $!; done; }}
-gpu-load --util 80 --seconds 200 &
+{LOAD} &
 disown
 {FLAGGED} {{ {AWAIT_SAMPLER} }}
 work 8
@@ -71,7 +72,7 @@ def ended(cluster):
         options = ("--mem=200M", "--time=10")
         pairs[name] = (
             cluster.submit(START + rest, *options, FAST, "--gres=gpu:1"),
-            cluster.submit(START.replace("gpu-load", "true") + rest, *options),
+            cluster.submit(START.replace(LOAD, "sleep 200") + rest, *options),
         )
     for name, (_, action, _) in ENDINGS.items():
         for job in pairs[name] if action else ():
