@@ -71,6 +71,11 @@ def monitor_processes(cluster, node):
     return cluster.run(command, node=node, user="root", check=False).stdout.splitlines()
 
 
+def spools(cluster, node):
+    listing = "ls -d /var/{spool/pymon/,tmp/pymon-}*/*/[0-9]*"
+    return cluster.run(listing, node=node, user="root", check=False).stdout.split()
+
+
 def leftovers(cluster, patience_s=20):
     """Processes, records and spools on the nodes, and drained nodes, once the couriers are done."""
 
@@ -78,8 +83,8 @@ def leftovers(cluster, patience_s=20):
         found = cluster.drained()
         for node in COMPUTE_NODES:
             found += monitor_processes(cluster, node)
-            listing = "ls -A /run/pymon; ls -d /var/{spool/pymon/,tmp/pymon-}*/*/[0-9]*"
-            found += cluster.run(listing, node=node, user="root", check=False).stdout.split()
+            records = cluster.run("ls -A /run/pymon", node=node, user="root", check=False)
+            found += records.stdout.split() + spools(cluster, node)
         return found
 
     deadline = time.monotonic() + patience_s * SLOWNESS

@@ -13,6 +13,7 @@ from tests.cluster.recordings import (
     leftovers,
     longest_gap_s,
     monitor_processes,
+    spools,
     summary_text,
     table,
 )
@@ -83,6 +84,8 @@ def test_jobs_end_as_usual_and_everything_arrives_afterwards(cluster, outage):
     spanning = cluster.submit(AWAIT_END + f"; {LOGGING}", *FLAGS, "--nodes=2")
     both = f"grep -ls ^gpu {ROOT}/{spanning}/journal/* | wc -l"
     cluster.until(lambda: cluster.run(both).stdout == "2\n", "both nodes' rows")
+    # A sealer that is at work as the outage begins would be trapped too, and counted below.
+    cluster.until(lambda: len(spools(cluster, "c1")) == 1, "earlier jobs to be sealed")
     with outage(cluster) as cause:
         within = [cluster.submit("sleep 2; date +%s.%N", *FLAGS, "-wc1") for _ in range(3)]
         began = time.monotonic()
