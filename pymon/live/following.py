@@ -270,9 +270,12 @@ class LiveJob:
         job = self.recording.job
         if self.recording.ended or job.state in ("PENDING", "COMPLETING"):
             return None
-        started = job.start_time.timestamp() if job.start_time else 0.0
-        silent_s = now - (max(self._newest_s.get(name, 0.0), started) or now)
-        interval_s = max((node.interval_s or 0.0 for node in self.recording.nodes), default=0.0)
+        samplers = self.recording.nodes
+        # Recording can begin long after the job did, as with `pymon attach` or `record_after=`.
+        starts = [s.start_time for s in samplers if s.attempt == job.attempts - 1 and s.start_time]
+        beginnings = [at.timestamp() for at in (job.start_time, min(starts, default=None)) if at]
+        silent_s = now - (max([self._newest_s.get(name, 0.0), *beginnings]) or now)
+        interval_s = max((sampler.interval_s or 0.0 for sampler in samplers), default=0.0)
         return silent_s if silent_s > overdue_after_s(interval_s) else None
 
 

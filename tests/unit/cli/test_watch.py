@@ -3,6 +3,8 @@
 import json
 import time
 
+import pytest
+
 from pymon.analysis.summarize import summarize_all
 from pymon.live.following import LiveJob
 from pymon.store import find, seal_folder
@@ -99,3 +101,22 @@ def test_the_screen_shows_only_the_latest_attempts_gpus_and_metrics(tmp_path):
         ["c1:0", "30%"]
     ]
     assert "Training  step 9" in lines
+
+
+@pytest.mark.parametrize(
+    ("samplers_ago_s", "quiet_s"),
+    [
+        ([2], None),
+        ([100], 100),
+        ([100, 2], 100),  # A sampler that is restarted and gives no row does not hide the silence.
+    ],
+)
+def test_a_node_is_not_quiet_for_the_time_before_recording_began(tmp_path, samplers_ago_s, quiet_s):
+    now = now_ms()
+    made = Made(tmp_path, start=now - 3_600_000, nodes=["c1", "c2"])
+    for ago_s in samplers_ago_s:
+        made.sampled("", start=now - 1000 * ago_s, interval_s=5)
+    job = LiveJob(find(made.path)[0])
+    list(job.poll())
+    assert [job.quiet_s(node, now / 1000) for node in ("c1", "c2")] == [quiet_s, quiet_s]
+    assert all(job.quiet_s(node, now / 1000 + 60) for node in ("c1", "c2"))
