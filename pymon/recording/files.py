@@ -24,7 +24,7 @@ def check_version(version: object, path: Path) -> None:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise NewerFormatError(
             f"{path} has format version {version}, and this pymon reads up to {FORMAT_VERSION}. "
-            "Upgrade it: pip install --upgrade slurm-pymon"
+            "Install a newer pymon, or ask your admins to."
         )
 
 

@@ -156,7 +156,7 @@ def test_rows_whose_headers_are_lost_are_counted_and_kept(made):
 def test_a_newer_journal_is_refused_and_left_as_it_is(made):
     job = made().sampled(headers="#pymon-journal\t2\tc1\t0\n").ended()
     before = job.files()
-    with pytest.raises(pymon.PymonError, match=r"format version 2.*upgrade slurm-pymon"):
+    with pytest.raises(pymon.PymonError, match=r"format version 2.*Install a newer pymon"):
         pymon.load(job)
     assert job.files() == before
 
