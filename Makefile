@@ -1,7 +1,12 @@
 # make test, make demo: see README.md.  make install, make deb, make rpm: see docs/admins/install.md.
+# make install-home: see docs/guide/without-plugin.md.
 
 PREFIX ?= /usr/local
 SYSCONFDIR ?= /etc
+ifneq ($(filter install-home,$(MAKECMDGOALS)),)
+PYMON_ENV ?= $(HOME)/pymon-env
+.SILENT:
+endif
 PYMON_ENV ?= $(if $(filter /usr/local,$(PREFIX)),/opt/pymon,$(PREFIX)/lib/pymon)
 PYTHON ?= python3
 BUILD ?= build
@@ -11,7 +16,7 @@ KEEPER := $(PREFIX)/libexec/pymon/pymon-keeper
 # The plugin looks for it beside the keeper.
 ALLOW_STACKS := $(dir $(KEEPER))allow-stacks
 
-.PHONY: all install files uninstall deb rpm package-files clean FORCE
+.PHONY: all install install-home environment files uninstall deb rpm package-files clean FORCE
 all: $(BUILD)/gpu_monitor.so $(BUILD)/pymon-keeper
 
 # The plugin and the keeper. For a Slurm outside /usr, add CPPFLAGS=-I<its prefix>/include.
@@ -61,6 +66,9 @@ COMPLETION_zsh := $(SHARE)/zsh/site-functions/_pymon
 COMPLETION_fish := $(SHARE)/fish/vendor_completions.d/pymon.fish
 
 PIP := '$(ENV)/bin/python' -m pip --quiet --disable-pip-version-check
+INSTALL_LOCKED := $(PIP) install --no-compile --require-hashes --only-binary :all:
+SLIM := '$(ENV)/bin/python' -I packaging/slim.py && \
+	'$(ENV)/bin/python' -I -m compileall -qf -s '$(DESTDIR)' -p / '$(ENV)/lib'
 install_pymon = $(PIP) install .
 install_completion = install -d '$(dir $(COMPLETION_$1))' && umask 022 && \
 	_PYMON_COMPLETE=$1_source '$(ENV)/bin/python' -I -m pymon >'$(COMPLETION_$1)'
@@ -70,8 +78,21 @@ install: files
 	@echo "  include $(PREFIX)/share/pymon/plugstack.conf"
 	@echo "On a configless site, add that file's one line itself, on the controller."
 
+# A researcher's own pymon, without the plugin. It needs no root and no compiler.
+# Reinstalling the libraries brings back any file that an earlier release's slim.py removed.
+install-home: install_pymon = $(INSTALL_LOCKED) --force-reinstall -r packaging/runtime.lock && \
+	$(PIP) install --no-compile --no-deps .
+install-home: export PIP_NO_CACHE_DIR = 1
+install-home: environment
+	$(SLIM)
+	mkdir -p '$(HOME)/bin'
+	ln -sfT '$(ENV)/bin/pymon' '$(HOME)/bin/pymon'
+	echo "Installed pymon in $(ENV), with the command ~/bin/pymon."
+
 # Every user must be able to run what is installed, whatever the admin's umask.
-files: all
+environment:
+	@case '$(PYMON_ENV)' in /*) ;; *) \
+		echo 'PYMON_ENV is $(PYMON_ENV). Give its whole path, starting with /.' >&2; exit 1; esac
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "pymon needs Python 3.11 or newer, and $(PYTHON) is not one. Install one, and name it" \
 		"with PYTHON=. docs/admins/install.md says how." >&2; exit 1; }
@@ -81,6 +102,8 @@ files: all
 	touch '$(ENV)/$(OURS)'
 	umask 022 && { test -x '$(ENV)/bin/pip' || $(PYTHON) -m venv '$(ENV)'; }
 	umask 022 && $(install_pymon)
+
+files: all environment
 	$(if $(DESTDIR),grep -lIrF '$(ENV)' '$(ENV)/bin' '$(ENV)/pyvenv.cfg' | \
 		xargs -d '\n' sed -i 's|$(ENV)|$(PYMON_ENV)|g')
 	$(call install_completion,bash)
@@ -102,13 +125,15 @@ files: all
 	sed -i 's|/usr/local/bin/pymon|$(PREFIX)/bin/pymon|' '$(SHARE)/pymon/prometheus/pymon-top.service'
 	test -e '$(CONFIG)' || install -m 644 packaging/config.toml '$(CONFIG)'
 
-# Recordings stay, and so does a config.toml that the admin has changed.
+# Recordings stay, and so does a config.toml that the admin has changed. If PYMON_ENV is a mount
+# point or a link, it is only emptied.
 uninstall:
 	rm -f '$(DESTDIR)$(PLUGIN)' '$(DESTDIR)$(KEEPER)' '$(COMMAND)' '$(SHARE)/pymon/plugstack.conf' \
 		'$(COMPLETION_bash)' '$(COMPLETION_zsh)' '$(COMPLETION_fish)' \
 		'$(SHARE)'/man/man1/pymon.1.gz '$(SHARE)'/man/man1/pymon-*.1.gz '$(SHARE)/man/man7/gpu-monitor.7.gz'
 	rm -rf '$(DESTDIR)$(ALLOW_STACKS)' '$(SHARE)/pymon/mail-with-verdict' '$(SHARE)/pymon/prometheus'
-	if test -e '$(ENV)/$(OURS)'; then rm -rf '$(ENV)'; fi
+	if test -e '$(ENV)/$(OURS)'; then find '$(ENV)/' -mindepth 1 -delete && \
+		{ rmdir '$(ENV)' 2>/dev/null || true; }; fi
 	if cmp -s packaging/config.toml '$(CONFIG)'; then rm '$(CONFIG)'; fi
 	rmdir '$(dir $(DESTDIR)$(KEEPER))' '$(SHARE)/pymon' '$(dir $(CONFIG))' 2>/dev/null || true
 	@echo "Remove pymon's line from Slurm's plugstack.conf, then restart slurmd."
@@ -130,7 +155,6 @@ deb rpm:
 
 # What builds pymon's wheel and the manual stays outside the package.
 TOOLS := $(abspath $(BUILD))/tools
-INSTALL_LOCKED := $(PIP) install --no-compile --require-hashes --only-binary :all:
 # A broken link is an error, unless --quiet hides its warning.
 BUILD_MANUAL := -m mkdocs build --strict --site-dir
 
@@ -141,8 +165,7 @@ package-files: install_pymon = $(INSTALL_LOCKED) -r packaging/runtime.lock && \
 	'$(ENV)/bin/python' -I -m pip --disable-pip-version-check check
 package-files: files
 	PYTHONPATH='$(TOOLS)' '$(ENV)/bin/python' $(BUILD_MANUAL) '$(SHARE)/doc/pymon'
-	'$(ENV)/bin/python' -I packaging/slim.py
-	'$(ENV)/bin/python' -I -m compileall -qf -s '$(DESTDIR)' -p / '$(ENV)/lib'
+	$(SLIM)
 
 clean:
 	rm -rf $(BUILD)

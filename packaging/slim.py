@@ -1,7 +1,7 @@
 """Removes what pymon never runs from the environment of the Python that runs this.
 
-It is for packages only. `make install` upgrades its environment in place, where pip would not
-bring back a file that a later pymon needs.
+It is for packages and `make install-home`, which have the locked libraries. `make install` takes
+the newest, which may need other files.
 """
 
 import shutil
@@ -43,7 +43,7 @@ def matches(folder: Path, patterns: str) -> list[Path]:
 
 def main() -> None:
     if sys.prefix == sys.base_prefix:
-        sys.exit("slim.py must be run by the Python of a package's own environment.")
+        sys.exit("slim.py must be run by the Python of pymon's own environment.")
     libraries = Path(sysconfig.get_path("purelib"))
     plotly = matches(libraries, "plotly/* plotly/package_data/*")
     for path in (

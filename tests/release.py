@@ -1,5 +1,6 @@
 """What a site gets: the source archive, and the locks in it."""
 
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -29,3 +30,16 @@ def locked(lock: str, python: str) -> dict[str, str]:
         for pin in pins
         if not pin.marker or pin.marker.evaluate(environment)
     }
+
+
+def download_wheels(python: str, folder: Path) -> None:
+    """The testbed has no network, so it gets the locked wheels that RHEL 8 would choose."""
+    pins = locked("runtime", python) | locked("tools", python)
+    machine = platform.machine()
+    glibcs = ["2014", *(f"_2_{minor}" for minor in range(5, 29))]
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+    command += [
+        f"--python-version={python}",
+        *(f"--platform=manylinux{it}_{machine}" for it in glibcs),
+    ]
+    subprocess.run([*command, *map("==".join, pins.items())], check=True)

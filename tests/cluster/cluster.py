@@ -89,6 +89,11 @@ class Cluster:
     def write(self, path: str, text: str, *, node: str = "login", user: str = USER) -> None:
         self.run(["sh", "-c", 'cat >"$0"', path], node=node, user=user, input=text)
 
+    def python_version(self) -> str:
+        """The nodes' own Python, such as "3.11"."""
+        ask = "import sysconfig; print(sysconfig.get_python_version())"
+        return self.run(["python3", "-c", ask]).stdout.strip()
+
     def copy_out(self, folder: str, destination: Path, *, node: str = "login") -> Path:
         """Copy a folder, by its absolute path, into a folder on the host. Returns the copy."""
         source = PurePosixPath(folder)

@@ -19,6 +19,7 @@ import pytest
 from pymon.analysis.findings import CHECKS
 from tests.cluster.cluster import TESTBED, USER
 from tests.cluster.recordings import folder
+from tests.release import download_wheels
 
 pytestmark = pytest.mark.extended
 ROOT = Path(__file__).parents[2]
@@ -28,8 +29,8 @@ COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ |```).*\n)*)", re.MULTILINE)
 # These pages' jobs never end. Each command waits for this many seconds of their life.
 NEVER_END = {"stuck": {"attach": 15, "summary": 170}, "finish": {"summary": 130}}
 USERS = {"finish": "user2", "died": "user3"}  # For `top` and `list` to show that page's job alone
-# The site's own Python stands in for the researcher's, and pip finds its packages on the node.
-ENVIRONMENT = "export PATH=$PATH:/opt/pymon/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/downloads/wheels"
+# The site's own Python stands in for the researcher's, and pip finds its packages beside the job.
+ENVIRONMENT = "export PATH=$PATH:/opt/pymon/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=$PWD/wheels"
 
 
 def blocks(text, language):
@@ -70,6 +71,10 @@ class Reader:
         )
         return done.stdout
 
+    def copy_in(self, path, directory):
+        target = f"{self.cluster.container('login')}:{self.home}/{directory}"
+        subprocess.run(["docker", "cp", "--quiet", path, target], check=True)
+
     def follow(self):
         self.cluster.run(f"rm -rf {self.home}; mkdir -p {self.home}/traces", user=self.user)
         first = (GUIDE / "first-job.md").read_text()
@@ -78,11 +83,12 @@ class Reader:
         self.run("cat >train.py", Path(__file__).with_name("experiment.py").read_text())
         if self.name == "without-plugin":
             self.run("rm -rf ~/pymon-env; cp -r /run/install/source/* .")
+            download_wheels(self.cluster.python_version(), self.scratch / "wheels")
+            self.copy_in(self.scratch / "wheels", ".")
             rows = (f"2026/03/01 12:{n:02}:00.000, 0, 35 %\n" for n in range(60))
             self.run("cat >gpu.csv", "timestamp, index, utilization.gpu [%]\n" + "".join(rows))
         for trace in ROOT.glob("tests/data/traces/rank*") if self.name == "idle" else ():
-            target = f"{self.cluster.container('login')}:{self.home}/traces"
-            subprocess.run(["docker", "cp", "--quiet", trace, target], check=True)
+            self.copy_in(trace, "traces")
         updated = COMMAND.sub(lambda found: self.type(*found.groups()), self.text)
         if self.name == "own-tools":
             self.run("python -", self.real(blocks(self.text, "python")[-1]))
@@ -148,7 +154,9 @@ class Reader:
 
 def test_every_page(cluster, terminal, tmp_path, request):
     request.addfinalizer(cluster.cancel_all)
-    request.addfinalizer(lambda: cluster.run("rm -rf pymon-env bin/pymon guide"))
+    request.addfinalizer(
+        lambda: cluster.run(f"cd ~{USER} && rm -rf pymon-env bin/pymon guide", user="root")
+    )
     for user in USERS.values():
         cluster.run("rm -rf .local/share/pymon", user=user)
     readers = [Reader(cluster, terminal, page, tmp_path) for page in sorted(GUIDE.glob("*.md"))]

@@ -26,5 +26,7 @@ def test_a_staged_install_is_open_to_all_and_uninstall_takes_it_away(cluster):
         assert cluster.run(["/site/bin/pymon", "--version"]).stdout.startswith("pymon ")
     finally:
         run("rm /site")
+    # A link stands for a mount point: neither can be removed as a directory.
+    run("cd /tmp/stage/site/lib && mv pymon disk && ln -s disk pymon")
     run(f"echo 'gpm = false' >>/tmp/stage/etc/pymon/config.toml; {MAKE} uninstall")
-    assert run("find /tmp/stage ! -type d") == "/tmp/stage/etc/pymon/config.toml\n"
+    assert run("find /tmp/stage ! -xtype d") == "/tmp/stage/etc/pymon/config.toml\n"

@@ -1,9 +1,7 @@
-"""The deb and the rpm: built from the source archive alone, and installed under running jobs."""
+"""The deb, the rpm and a home install: made from the source archive alone, and used for jobs."""
 
 import json
-import platform
 import subprocess
-import sys
 import time
 
 import pytest
@@ -11,7 +9,7 @@ import pytest
 import pymon
 from tests.cluster.cluster import COMPUTE_NODES, RELEASE
 from tests.cluster.recordings import AWAIT_SAMPLER, FAST, ROOT, leftovers, summary, table
-from tests.release import CHECKOUT, locked, unpack_source_archive
+from tests.release import CHECKOUT, download_wheels, unpack_source_archive
 
 pytestmark = pytest.mark.extended
 LAST_RELEASE = "a84f993"
@@ -37,24 +35,10 @@ class Admin:
         subprocess.run(["docker", "cp", path, target], check=True)
 
 
-def download_wheels(python, folder):
-    """The testbed has no network, so it gets the locked wheels that RHEL 8 would choose."""
-    pins = locked("runtime", python) | locked("tools", python)
-    machine = platform.machine()
-    glibcs = ["2014", *(f"_2_{minor}" for minor in range(5, 29))]
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    command += [
-        f"--python-version={python}",
-        *(f"--platform=manylinux{it}_{machine}" for it in glibcs),
-    ]
-    subprocess.run([*command, *map("==".join, pins.items())], check=True)
-
-
 @pytest.fixture(scope="module")
 def with_source(cluster, tmp_path_factory):
     admin, folder = Admin(cluster), tmp_path_factory.mktemp("release")
-    python = admin.run("python3 -c 'import sysconfig; print(sysconfig.get_python_version())'")
-    download_wheels(python.strip(), folder / "wheels")
+    download_wheels(cluster.python_version(), folder / "wheels")
     admin.run(f"rm -rf {SHARED}; mkdir {SHARED}")
     admin.copy_in(folder / "wheels")
     admin.copy_in(unpack_source_archive(folder))
@@ -113,14 +97,12 @@ OUTPUTS = {
 PYTHON_JOB = "gpu-load --util 70 --seconds 2; python3 -c 'import time; time.sleep(5)'"
 
 
-def check_that_nothing_needed_is_missing(admin, folder):
-    """Use each library that the package has slimmed."""
-    cluster = admin.cluster
-    job, other = (cluster.submit(PYTHON_JOB, FAST, "--gres=gpu:1") for _ in range(2))
+def check_every_output(cluster, program, job, other, folder):
+    """Use each library that has been slimmed."""
     assert (cluster.state(job), cluster.state(other)) == ("COMPLETED", "COMPLETED")
-    assert cluster.run("/usr/bin/pymon --version").stdout == f"pymon {pymon.__version__}\n"
-    assert "Verdict" in cluster.run(f"/usr/bin/pymon summary {job}").stdout
-    commands = [f"/usr/bin/pymon {each.format(job=job, other=other)}" for each in OUTPUTS]
+    assert cluster.run(f"{program} --version").stdout == f"pymon {pymon.__version__}\n"
+    assert "Verdict" in cluster.run(f"{program} summary {job}").stdout
+    commands = [f"{program} {each.format(job=job, other=other)}" for each in OUTPUTS]
     cluster.run(" && ".join(["rm -rf made", "mkdir made", "cd made", *commands]))
     made = cluster.copy_out("/home/user1/made", folder)
     for command, start in OUTPUTS.items():
@@ -128,6 +110,11 @@ def check_that_nothing_needed_is_missing(admin, folder):
         assert content.startswith(start) and len(content) > 500, command
     assert b"plotly.js v" in (made / "plot.html").read_bytes()
 
+
+def check_that_nothing_needed_is_missing(admin, folder):
+    cluster = admin.cluster
+    job, other = (cluster.submit(PYTHON_JOB, FAST, "--gres=gpu:1") for _ in range(2))
+    check_every_output(cluster, "/usr/bin/pymon", job, other, folder)
     report = json.loads(cluster.run("srun --gres=gpu:1 /usr/bin/pymon doctor --json").stdout)
     said = {check["name"]: check["detail"] for check in report["checks"]}
     assert "/usr/lib/pymon/bin/python" in said["sampler"]
@@ -177,6 +164,34 @@ def test_the_deb_upgrades_the_last_release_and_is_removed_under_running_jobs(
     left = "ls -d /usr/{lib,libexec,share}/pymon /etc/pymon/config.toml; true"
     assert set(admin.on_every_node(left)) == {"/etc/pymon/config.toml\n"}
     assert leftovers(cluster) == []
+
+
+def test_a_user_installs_it_at_home_and_records_jobs_without_the_plugin(
+    cluster, with_source, tmp_path, request
+):
+    request.addfinalizer(lambda: cluster.run("rm -rf pymon-env bin/pymon training-env source"))
+    with_source.run(f"chmod -R a+rX {SHARED}")
+    cluster.run(f"rm -rf pymon-env source; cp -r {SHARED}/source .")
+    install = f"cd source && {MAKE} install-home CC=false"
+    cluster.run(install, timeout=600)
+    # As if an earlier release had removed a file that this one needs
+    cluster.run(f"rm pymon-env/lib/*/site-packages/pynvml.py && {install}", timeout=600)
+    assert int(cluster.run("find pymon-env | wc -l").stdout) < 7500
+
+    job, other = (
+        cluster.submit(f"~/bin/pymon attach --interval 500ms; {PYTHON_JOB}", "--gres=gpu:1")
+        for _ in range(2)
+    )
+    check_every_output(cluster, "~/bin/pymon", job, other, tmp_path)
+    assert [round(gpu["util_max_pct"], -1) for gpu in summary(cluster, job)["gpus"]] == [70]
+
+    cluster.run("mkdir -p training-env/lib/tests")
+    for place, refusal in [
+        ("$HOME/training-env", "holds something else"),
+        ("'~/env'", "whole path"),
+    ]:
+        assert refusal in cluster.run(f"{install} PYMON_ENV={place}", check=False).stderr
+    assert cluster.run("find training-env | wc -l").stdout == "3\n"
 
 
 SITE_PYTHON = f"{SHARED}/python/bin/python"
