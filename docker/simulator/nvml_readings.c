@@ -3,14 +3,14 @@
 
 #include <math.h>
 
-/* A ring of samples, each the mean over one period. */
+/* A ring of samples, each the mean over one period, rounded down. One slot is being written. */
 struct ring {
     enum rate rate;
     unsigned slots, per_second;
     double scale;
 };
-static const struct ring UTIL_RING = {UTIL, 72, 6, 1};
-static const struct ring MEMORY_RING = {MEMORY_UTIL, 72, 6, 1};
+static const struct ring UTIL_RING = {UTIL, 72, 5, 1};
+static const struct ring MEMORY_RING = {MEMORY_UTIL, 72, 5, 1};
 static const struct ring POWER_RING = {POWER, 120, 50, 1000};
 
 #define PCIE_WINDOW (SECOND / 50)
@@ -36,7 +36,7 @@ static usec slot_end(const struct ring *ring, int64_t slot)
 static unsigned slot_value(nvmlDevice_t device, const struct ring *ring, int64_t slot)
 {
     usec from = slot_end(ring, slot - 1), to = slot_end(ring, slot);
-    return lround(ring->scale * timeline_mean(&device->timeline, ring->rate, from, to));
+    return ring->scale * timeline_mean(&device->timeline, ring->rate, from, to) + 1e-6;
 }
 
 static unsigned newest_value(nvmlDevice_t device, const struct ring *ring)
@@ -78,7 +78,7 @@ nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type,
     int64_t newest = newest_slot(device, ring), stride = sparse ? sparse->value : 1;
     bool skips_idle = has_fault(device, RING_HOLES);
     usec offset = stamp_offset(device);
-    for (int64_t slot = newest - ring->slots + 1; slot <= newest && filled < *count; slot++) {
+    for (int64_t slot = newest - ring->slots + 2; slot <= newest && filled < *count; slot++) {
         unsigned long long stamp = slot_end(ring, slot) + offset;
         if (stamp <= last_seen || slot % stride)
             continue;

@@ -84,8 +84,8 @@ def connect(gpu_node):
 
 
 def busy_seconds(ask, index=0):
-    time.sleep(0.2)  # Lets the ring's current slot close.
-    return sum(value for _, value in ask(f"ring(gpu({index}))")) / 100 / 6
+    time.sleep(0.25)  # Lets the ring's current slot close.
+    return sum(value for _, value in ask(f"ring(gpu({index}))")) / 100 / 5
 
 
 def test_uuids_are_stable_and_differ_between_nodes(gpu_node, tmp_path):
@@ -138,12 +138,12 @@ def test_bursts_add_up_in_the_ring_and_the_counters(gpu_node, connect):
     assert sent_kib == pytest.approx(200 * 1024, rel=0.05)
 
 
-def test_the_ring_holds_twelve_seconds_and_gives_only_what_is_new(gpu_node, connect):
+def test_the_ring_holds_fourteen_seconds_and_gives_only_what_is_new(gpu_node, connect):
     ask = connect()
     before = time.time()
     stamps = [stamp for stamp, _ in ask("ring(gpu(0))")]
-    assert len(stamps) == 72
-    assert stamps[-1] - stamps[0] == pytest.approx(71e6 / 6, abs=2)
+    assert len(stamps) == 71
+    assert stamps[-1] - stamps[0] == pytest.approx(14e6, abs=2)
     assert before - 0.3 < stamps[-1] / 1e6 < time.time() + 0.1
     assert ask(f"ring(gpu(0), {stamps[-2]})")[0][0] == stamps[-1]
 

@@ -17,7 +17,7 @@ from pymon.sampler.source import Isolation, Source, Tick
 if TYPE_CHECKING:
     from pymon.sampler.gpu.driver import Driver
 
-_DRAIN_EVERY_S = 5.5  # The driver's rings hold about 12 s of samples, and a poll may come late.
+_DRAIN_EVERY_S = 5.5  # The driver's rings hold 12 to 14 s of samples, and a poll may come late.
 
 
 class NvmlSource(Source):

@@ -33,7 +33,7 @@ _NO_SLICES = (
 )
 # How long a GPU is waited for before the next is started, at start-up and after a block
 _START_WAIT_S, _RESUME_WAIT_S = 5.0, 0.05
-_RING_S = 12.0  # The driver keeps its utilisation samples for about this long.
+_RING_S = 12.0  # The driver keeps its utilisation samples for at least this long.
 
 
 class _Board(Lane):

@@ -126,7 +126,7 @@ class GpuProcesses:
     def _note_use(self, computing: list[int], sampled: list[int], trusted: bool) -> None:
         """Mark the GPU as the command's, or as in doubt if no other process explains its work.
 
-        `sampled` also has graphics processes, and those that have ended since the last row.
+        `sampled` also has graphics processes, and may have those that ended since the last row.
         """
         if trusted and any(pid in self._job.workers for pid in (*computing, *sampled)):
             self._device.used = True

@@ -20,7 +20,7 @@ from pymon.sampler.clock import Clock
 from pymon.sampler.gpu import nvml
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.gpu.processes import GpuProcesses
-from pymon.sampler.gpu.utilisation import Utilisation
+from pymon.sampler.gpu.utilisation import Utilisation, round_share
 
 SHORTEST_ROW_S = 0.001
 
@@ -358,7 +358,9 @@ class _Gpm:
         for result, (column, (_, largest)) in zip(results, _GPM_METRICS.items(), strict=True):
             # NaN fails both comparisons. A fully busy GPU can read slightly over 100.
             if self._check(column, result.nvmlReturn) and 0 <= result.value <= largest * 1.05:
-                row[column] = round(min(result.value, largest), 1)
+                value = min(result.value, largest)
+                # The driver rounds utilisation down, so only the SMs show work of less than 1%.
+                row[column] = round_share(value) if column == "sm_active_pct" else round(value, 1)
 
 
 class EnergyCheck:

@@ -23,8 +23,13 @@ _SHORTEST_PERIOD_S, _LONGEST_PERIOD_S = 1 / 6, 1.0
 _HOLE_PERIODS = 1.75  # One missing sample makes a gap of 2 periods; less is jitter.
 _GAPS_KEPT = 64
 _SAMPLES_KEPT = 200  # Over half a minute's, for the stacks of a burst that has just ended
-# Rings hold 72 to 120 samples. One that gives about as many may have overwritten others.
+# Rings hold 71 to 120 samples. One that gives about as many may have overwritten others.
 _NEARLY_FULL = 64
+
+
+def round_share(percent: float) -> float:
+    """Round to a tenth, but keep what is smaller: to the guard, 0 means no work at all."""
+    return round(percent, 1) or round(percent, 9)
 
 
 class _Buffer(threading.local):
@@ -122,8 +127,7 @@ class RingMean:
     def mean(self, point_reading: int | None) -> float | None:
         if not self._seconds:
             return point_reading
-        mean = self._sum / self._seconds
-        return round(mean, 1) or round(mean, 6)  # To the guard, 0 means no work at all.
+        return round_share(self._sum / self._seconds)
 
     def _add_samples(self, stamps_us: list[int], values: list[int]) -> None:
         previous = self._newest if len(values) < _NEARLY_FULL else None

@@ -37,7 +37,15 @@ def test_utilisation_is_the_mean_over_the_row(sampler):
     sampler.until(lambda: sampler.count() and (sampler.table("gpu").duration_s > 1.9).any())
     rows = sampler.table("gpu").query("duration_s > 1.9")
     assert rows.util_pct.iloc[0] == pytest.approx(25, abs=9)
-    assert rows.util_readings.iloc[0] >= 10
+    assert rows.util_readings.iloc[0] >= 9
+
+
+def test_work_too_slight_for_utilisation_still_shows_in_sm_activity(sampler):
+    sampler.gpus.load("--util", 0.5, "--sm-active", 0.002, gpus=0)
+    rows = sampler.start(job_gpus="0,1").ticks(6).stop().table("gpu").dropna(subset="sm_active_pct")
+    assert set(rows.util_pct) == {0}
+    slight, idle = (rows.sm_active_pct[rows.gpu_index == index].median() for index in (0, 1))
+    assert (slight, idle) == (pytest.approx(0.002, rel=0.3), 0)
 
 
 def test_an_a100_has_no_sm_figures_and_its_nvlink_comes_from_counters(sampler):
