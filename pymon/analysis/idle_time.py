@@ -10,7 +10,8 @@ price is exact where one line has all the blame, however few the samples are.
    need not add up to 100%.
 3. CUDA lets the CPU run ahead of the GPU, so a stack alone does not prove that the GPU waited. Idle
    time goes first to samples at which the driver shows the GPU idle, and to lines at which it is
-   clearly idler than at the others. A sample beside a busy GPU gets none.
+   clearly idler than at the others. A sample beside a busy GPU gets none. Neighbouring samples
+   get no more than the GPU idled meanwhile, so one phase of a program does not pay for another.
 4. The driver's readings cover a sixth of a second or more, so in quicker steps they may not tell
    lines apart. Only then does the line's code decide: first come known waits such as a loader, then
    other code, then the model, and last a line that may synchronise, as with `.to()` or `.item()`. A
@@ -56,6 +57,7 @@ _CLEAR_ERRORS, _CLEAR_POINTS = 3.0, 5.0
 _AMBIGUOUS = ("cpu_code", "sleeping", "waiting", "waiting_for_io")
 # The tiers: how surely the GPU was idle at a sample. Idle time goes to them in this order.
 _SURE, _POSSIBLE, _UNLIKELY, _LAST_RESORT, _NEVER = range(5)
+_NEARBY_SAMPLES = 20  # Enough to see a loop's mix of lines, and few enough to lie in one phase
 _TIMELINE_BINS = 240
 
 
@@ -133,7 +135,11 @@ def charge_idle_time(
             starts, ends = _nearest_sample_spans(at, float(clock[-1]), reach_s)
             idle_s = float((np.interp(ends, clock, idle) - np.interp(starts, clock, idle)).sum())
             spans_s, repeats = _spread_gaps(at, starts, ends, lines)
-            charged = _divide(idle_s, spans_s, repeats, tiers)
+            room_s = _room_nearby(idle_s, spans_s, np.array(levels, float), tiers)
+            # A row's mean may be of other work than was sampled, so it sets no limit of its own.
+            unread = [sample.util_pct is None for sample, _ in own]
+            room_s = np.where(unread, _MOST_STRETCH * spans_s, room_s)
+            charged = _divide(idle_s, spans_s, room_s, repeats, tiers)
             if label != Label.SPINNING:
                 spots = [
                     _as_cause(s) if part else s for s, part in zip(spots, charged, strict=True)
@@ -289,19 +295,44 @@ def _spread_gaps(at: Floats, starts: Floats, ends: Floats, lines: Indices) -> tu
     return spans_s, 1 + shared / np.maximum(spans_s, 1e-9) ** 2
 
 
-def _divide(idle_s: float, spans_s: Floats, repeats: Floats, tiers: Indices) -> Floats:
+def _room_nearby(idle_s: float, spans_s: Floats, levels: Floats, tiers: Indices) -> Floats:
+    """Give the most that each sample may get: its part of the idle time near it.
+
+    Neighbouring samples of one tier share what the driver shows at all the neighbours, plus a
+    margin for chance.
+    """
+    runs = np.arange(len(tiers)) // _NEARBY_SAMPLES
+
+    def total(seconds: Floats, groups: Indices = runs) -> Floats:
+        return np.maximum(np.bincount(groups, seconds)[groups], 1e-9)
+
+    seen_idle_s = spans_s * (1 - levels / 100)
+    nearby_s = total(seen_idle_s) * idle_s / max(seen_idle_s.sum(), 1e-9)
+    tier_s = total(spans_s, runs * (_NEVER + 1) + tiers)
+    share = np.minimum(tier_s / total(spans_s), 1.0)
+    error_s = np.sqrt(share * (1 - share) * total(spans_s**2))
+    room_s: Floats = (nearby_s + _CHANCE * error_s) * spans_s / tier_s
+    return room_s
+
+
+def _divide(
+    idle_s: float, spans_s: Floats, room_s: Floats, repeats: Floats, tiers: Indices
+) -> Floats:
     """Give idle time to the surest samples first. What none can account for stays unexplained."""
     charged, whole_s = np.zeros(len(spans_s)), float(spans_s.sum())
     share = min(idle_s / whole_s, 1.0) if whole_s else 0.0
     error_s = math.sqrt(share * (1 - share) * float((spans_s**2 * repeats).sum()))
     left_s = idle_s
     for tier in range(_NEVER):
-        own = spans_s * (tiers == tier)
+        own = np.minimum(spans_s, room_s) * (tiers == tier)
         if not (own_s := float(own.sum())):
             continue
         next_tier = tiers[tiers > tier].min(initial=_NEVER)
-        if own_s + error_s * (_CHANCE if next_tier == _POSSIBLE else _LARGER_CHANCE) >= left_s:
-            charged += own * min(left_s / own_s, _MOST_STRETCH)
+        chance_s = error_s * (_CHANCE if next_tier == _POSSIBLE else _LARGER_CHANCE)
+        stretch = min(left_s / own_s, _MOST_STRETCH)
+        has_room = next_tier == _NEVER or (room_s * (tiers == tier) - own * stretch).sum() >= 0
+        if has_room and own_s + chance_s >= left_s:
+            charged += own * stretch
             break
         charged += own
         left_s -= own_s

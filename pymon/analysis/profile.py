@@ -131,9 +131,9 @@ def profile_gpu(
     labeller = Labeller(series, activity, limits, is_log, under_way)
     util, cover, known_s = labeller.util, labeller.cover, labeller.known_s
     # An unused GPU beside working ones waits for nothing that the others' programs do.
-    own = samples and samples.of_gpu(
-        gpu.index, borrow=not (labeller.is_unused and samples.drive_gpus)
-    )
+    own = None
+    if samples:
+        own = samples.of_gpu(gpu.index, borrow=not (labeller.is_unused and samples.drive_gpus))
     memory = None if labeller.is_unused else find_memory(series, util, labeller.work, limits)
 
     def profile(spinning: Spinning | None, suspected: Flags | None = None) -> Profile:
@@ -168,7 +168,7 @@ def profile_gpu(
 
     if labeller.is_unused:
         return profile(None)
-    sure, if_hung, suspected = find_spinning(series, labeller.work, limits.hang_s, progress)
+    sure, if_hung, suspected = find_spinning(series, labeller.work, limits.hang_s, progress, own)
     # Other nodes' rows decide whether it has hung, and are read after these have been freed.
     return replace(profile(sure, suspected), if_hung=if_hung and profile(if_hung))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from pymon.analysis.series import Series
 from pymon.analysis.spans import typical_length
+from pymon.analysis.stacks import GpuSamples
 from pymon.analysis.training import Steps
 from pymon.arrays import Flags, Floats, highest, quantile, running_total, stretches
 from pymon.classifiers import waiting
@@ -19,6 +20,8 @@ _FEWEST_ROWS = 3  # One or two samples may have missed the work.
 _HIGHEST_LEVEL = 10_000  # No GPU draws as many watts. It bounds the size of a tally.
 # A program's write shows progress for this many of the usual gaps between its writes, either way.
 _WRITE_COVERS_GAPS, _LONGEST_WRITE_GAP_S = 1.5, 120.0
+# A program is in a loop if it changed lines this often in each of so many parts of a seeming wait.
+_FEWEST_MOVES, _PARTS_WITH_MOVES = 2, 3
 # Readings have frozen if they repeat for this long, although they changed in most other busy rows.
 _FROZEN_S, _FEWEST_FROZEN_ROWS = 120.0, 20
 _LIVE_COLUMNS = ("util_pct", "memory_util_pct", "memory_used_mib", "temperature_c", "sm_clock_mhz")
@@ -75,7 +78,11 @@ class SignsOfProgress:
 
 
 def find_spinning(
-    series: Series, work: list[slice], shortest_s: float, progress: SignsOfProgress
+    series: Series,
+    work: list[slice],
+    shortest_s: float,
+    progress: SignsOfProgress,
+    samples: GpuSamples | None,
 ) -> Spins:
     """Find the rows that spin. `work` has each attempt's rows from first work to last."""
 
@@ -96,6 +103,10 @@ def find_spinning(
         return Spins(None, None, nothing)
     rests = nothing | waiting.memory_rests(rows)
     halted = ~progress.is_seen_at(series.end - series.cover / 2, shortest_s)
+    if samples:
+        halted &= ~_in_a_loop(
+            series, (nothing | pinned) if never_worked else suspected, samples.moves()
+        )
     hung = _long_and_flat(series, suspected & halted, shortest_s)
     frozen &= halted & ~hung
 
@@ -126,6 +137,19 @@ def find_spinning(
         more = _long_and_flat(series, possible, shortest_s) & ~hung
         if_hung = with_signs(more | hung) if more.sum() >= _FEWEST_ROWS else None
     return Spins(with_signs(hung | frozen), if_hung, suspected)
+
+
+def _in_a_loop(series: Series, rows: Flags, moves: Floats) -> Flags:
+    """Mark those stretches of `rows` throughout which the program went from line to line.
+
+    A CUDA graph of small kernels reads just as a wait does, but a wait stays on one line.
+    """
+    starts, stops = series.unbroken(rows)
+    edges = np.linspace(series.start[starts], series.end[stops - 1], _PARTS_WITH_MOVES + 1)
+    counts = np.diff(np.searchsorted(moves, edges), axis=0)
+    looping = rows.copy()
+    looping[rows] = np.repeat((counts >= _FEWEST_MOVES).all(axis=0), stops - starts)
+    return looping
 
 
 def _frozen_rows(series: Series) -> Flags:

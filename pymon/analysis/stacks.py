@@ -102,6 +102,18 @@ class GpuSamples(NamedTuple):
     workers: list[Sample]
     threads: list[ThreadState]
 
+    def moves(self) -> Floats:
+        """Give the times at which a main thread that drives this GPU was on another line."""
+        lines: dict[Process, Frame] = {}
+        times = []
+        for time, process, gpus, _, spot in self.stacks:
+            # A loop that polls for a result sleeps, and goes from line to line without progress.
+            if self.gpu_index in gpus and not spot.thread and spot.reading.activity != "sleeping":
+                if lines.setdefault(process, spot.reading.frame) != spot.reading.frame:
+                    times.append(time)
+                lines[process] = spot.reading.frame
+        return np.array(times, float)
+
 
 class _FirstBatches:
     """Follows one process's samples, to tell which waits are for workers that have just started."""

@@ -268,10 +268,12 @@ def hardware_error(case: Case) -> Result | None:
     xids = {event.code if event.kind == "xid" else None for event in events}
     lost = any(event.kind == "gpu_lost" for event in events)
     caused_by_program = not braked and xids <= _PROGRAM_XIDS
+    title = "A GPU was lost" if lost else "The driver reported a GPU fault"
     if caused_by_program:
+        title = "The driver reported an error that points to the program"
         advice = (
-            "Such an Xid is usually the program's own bad memory access, or its being killed. "
-            "Try compute-sanitizer. If it happens on just this GPU, tell the admins."
+            "Such an Xid usually follows the program's own bad index or memory access, or its "
+            "being killed. Try compute-sanitizer. If it happens on just this GPU, tell the admins."
         )
     elif not xids <= _PROGRAM_XIDS | _RESTART_XIDS:
         advice = f"Distrust results from after it. {_tell_admins(case, gpus)}"
@@ -289,7 +291,7 @@ def hardware_error(case: Case) -> Result | None:
         lost_s=known_sum(slowdown.lost_s for slowdown in braked.values()),
         problem=not caused_by_program or case.failed_on(gpus or case.gpus),
         spans=[event.span for event in events if event.span],
-        detail="A GPU was lost" if lost else "The driver reported a GPU fault",
+        detail=title,
     )
 
 

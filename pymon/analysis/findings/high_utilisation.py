@@ -201,7 +201,8 @@ def possible_hang(case: Case) -> Result | None:
 
     Readings that had moved and then repeat to the last digit for two minutes count too. Time is
     excluded if steps were logged less than `hang_s` apart, or if the spinning process's main thread
-    kept writing. A hang is a problem if it lasts five minutes, or to the job's end.
+    kept writing, or kept going from line to line. A hang is a problem if it lasts five minutes, or
+    to the job's end.
 
     Look at the rank that differs from the others. A long compilation looks the same as a hang.
     """

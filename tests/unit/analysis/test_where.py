@@ -370,6 +370,25 @@ def test_a_line_is_blamed_only_if_the_gpu_was_idle_there(idle, busy, step_s, sha
     assert sum(place["gpu_hours"] for place in others) * 3600 < 24
 
 
+@pytest.mark.parametrize("share", [1.0, 0.3])
+@pytest.mark.parametrize("phases", [[(450, 35), (150, 55)], [(200, 30), (200, 40), (200, 60)]])
+def test_one_phase_does_not_pay_for_another(phases, share):
+    """Each phase launches small kernels from a line of its own, for so long and at such a level."""
+    seconds, levels = np.array(phases).T
+
+    def phase(t):
+        return np.minimum(np.searchsorted(np.cumsum(seconds), t), len(phases) - 1)
+
+    samples = in_bursts(
+        lambda t: (MAIN, own("phase", int(phase(t)) + 1)),
+        share,
+        util_pct=lambda t: levels[phase(t)],
+    )
+    places = report(run(samples, busy_gpu(util_pct=lambda t: levels[phase(t)])))["idle_in"]
+    prices = [place["gpu_hours"] * 3600 for place in sorted(places, key=lambda it: it["line"])]
+    assert prices == pytest.approx(seconds * (1 - levels / 100), rel=0.12)
+
+
 def test_each_of_two_causes_gets_its_price_and_its_advice():
     def stack_at(t):
         return stacks.SAVE if t % 100 >= 80 else stacks.WAIT_FOR_WORKERS
@@ -414,6 +433,32 @@ def test_a_rank_whose_gpu_spins_waits_wherever_its_line_is():
     hang = finding(report(run(samples, *gpus, state="TIMEOUT")), "possible_hang")
     assert [place["function"] for place in hang["where"]] == ["read_shard"]
     assert "rank 1 waited for it at train.py:20 in next_batch" in hang["where_text"]
+
+
+REPLAY = (MAIN, own("train", 16, "graph.replay"))
+NAP = (MAIN, own("train", 18, "time.sleep"))
+
+
+@pytest.mark.parametrize("works_first", [True, False])
+@pytest.mark.parametrize(
+    ("stack_at", "thread", "has_hung"),
+    [
+        (either(0.3, REPLAY), None, False),
+        (lambda t: stacks.SYNC, None, True),
+        (lambda t: either(0.3, REPLAY)(t) if t < 400 else stacks.SYNC, None, True),
+        (either(0.7, NAP), None, True),
+        (either(0.3, REPLAY), "heartbeat", True),
+    ],
+    ids=["a loop", "one line", "a loop that stops", "a loop that polls", "another thread's loop"],
+)
+def test_work_that_reads_as_a_wait_is_told_by_its_stacks(stack_at, thread, has_hung, works_first):
+    def light(heavy, then):
+        return lambda t: np.where(works_first & (t < 200), heavy, then)
+
+    readings = {"power_w": light(600.0, 130.0), "memory_util_pct": light(40.0, 0.0)}
+    samples = in_bursts(stack_at, 0.3, thread=thread)
+    result = report(run(samples, busy_gpu(util_pct=99.0, power_limit_w=700.0, **readings)))
+    assert ("possible_hang" in [each["code"] for each in result["findings"]]) == has_hung
 
 
 def test_a_line_is_listed_once_whatever_it_does_there():
