@@ -110,6 +110,11 @@ def is_flat(least_w: float, most_w: float) -> bool:
     return most_w - least_w <= _FLAT * most_w
 
 
+def round_share(percent: float) -> float:
+    """Round to a tenth, but keep what is smaller: to the guard, 0 means no work at all."""
+    return round(percent, 1) or round(percent, 9)
+
+
 def readings_of(row: Mapping[str, Any]) -> Readings:
     return lambda name: math.nan if (value := row.get(name)) is None else value
 

@@ -12,6 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from pymon.classifiers.waiting import round_share
 from pymon.recording.journal import EventLog, Row
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.keeper_link import start_thread
@@ -153,7 +154,7 @@ class GpuFeed:
         self._check_stale(util, tick.now, pause_s)
         for column in self._columns_for(util, tick.now, pause_s):
             if column != ENGINE and row.get(column) is None:
-                row[column] = round(self._figures[column], 1)
+                row[column] = round_share(self._figures[column])
 
     def _take(self, fetch: Fetch, pause_s: float) -> None:
         self._answers = False

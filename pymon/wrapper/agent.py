@@ -47,7 +47,7 @@ _REQUEST_VARIABLE = "PYMON_AGENT"
 _RELEASE_SIGNAL = 61  # A real-time signal, which no job script is likely to send
 _POLL_EVERY_S, _ENDING_POLL_EVERY_S = 1.0, 0.05
 _AWAIT_LEADER_S = 60.0
-_LEAST_FREE_RAM = 80 << 20  # For agent, sampler and courier, twice over
+_LEAST_FREE_RAM = 128 << 20  # For agent, courier and a sampler with NVML, twice over
 # Of Slurm's KillWait, this much is kept for delivering, sealing and the report.
 _DEFAULT_KILL_WAIT_S, _KEPT_OF_KILL_WAIT_S, _LEAST_LINGER_S = 30, 15, 0.3
 

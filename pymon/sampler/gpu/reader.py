@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from pymon.classifiers.waiting import round_share
 from pymon.config import Config
 from pymon.recording.journal import EventLog, Row
 from pymon.sampler.clock import Clock
 from pymon.sampler.gpu import nvml
 from pymon.sampler.gpu.attribution import Device
 from pymon.sampler.gpu.processes import GpuProcesses
-from pymon.sampler.gpu.utilisation import Utilisation, round_share
+from pymon.sampler.gpu.utilisation import Utilisation
 
 SHORTEST_ROW_S = 0.001
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import pynvml
 
+from pymon.classifiers.waiting import round_share
 from pymon.recording.journal import Row
 from pymon.sampler.gpu import nvml
 
@@ -25,11 +26,6 @@ _GAPS_KEPT = 64
 _SAMPLES_KEPT = 200  # Over half a minute's, for the stacks of a burst that has just ended
 # Rings hold 71 to 120 samples. One that gives about as many may have overwritten others.
 _NEARLY_FULL = 64
-
-
-def round_share(percent: float) -> float:
-    """Round to a tenth, but keep what is smaller: to the guard, 0 means no work at all."""
-    return round(percent, 1) or round(percent, 9)
 
 
 class _Buffer(threading.local):
