@@ -241,6 +241,7 @@ fuzz: $(BUILD)/fuzzer
 
 test-gpu: $(VENV)/ready
 	$(BIN)/pytest -s tests/gpu
+	$(BIN)/python -m tests.gpu.costs
 
 docs: $(VENV)/ready
 	$(BIN)/python $(BUILD_MANUAL) '$(abspath $(BUILD))/manual'

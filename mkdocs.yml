@@ -68,3 +68,4 @@ nav:
       - developers/diagnosis.md
       - developers/testbed.md
       - developers/simulator.md
+      - developers/real-gpu.md
