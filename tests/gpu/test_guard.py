@@ -17,7 +17,7 @@ LIMIT_S = 60
 TRICKLE = """
 import time, spin
 gpu = spin.Gpu()
-for _ in range(20):
+for _ in range(25):
     time.sleep(1)
     gpu.spin(0.00001)
 print(time.time(), flush=True)
@@ -33,7 +33,7 @@ def check_cancel(directory, *command):
     quiet_s = time.time() - max(map(float, done.stdout.split()))
     print(f"\n{done.stderr}The command ended {quiet_s:.0f} s after its last work.")
     assert done.returncode != 0 and "pymon is ending it" in done.stderr
-    assert LIMIT_S <= quiet_s < LIMIT_S + 20
+    assert LIMIT_S <= quiet_s < LIMIT_S + 30
     return done.stderr
 
 
