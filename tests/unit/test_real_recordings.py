@@ -21,6 +21,9 @@ from pymon.analysis.summarize import summarize
 from pymon.analysis.thresholds import Thresholds
 from pymon.classifiers import waiting
 from pymon.sampler.gpu.utilisation import RingMean
+from pymon.sampler.guard.spells import Spells
+from pymon.sampler.source import Tick
+from pymon.sampler.states import StateSource
 
 DATA = Path(__file__).parents[1] / "data/h100"
 SHORT = Rules(Thresholds(shortest_run_s=20, hang_s=10))
@@ -79,6 +82,17 @@ def test_a_wait_in_nccl_is_a_hang_and_the_late_rank_is_named():
         (19, "time.sleep"),
         (22, "item"),
     ]
+
+
+def test_the_guard_is_sure_of_a_wait_in_nccl_from_its_start():
+    states, spells = StateSource(), Spells()
+    for now, row in enumerate(pymon.load(DATA / "late-rank").gpu.to_pylist()[:-2]):
+        tick = Tick(now, whole=True)
+        tick.rows["gpu"] = [row]
+        states.read(tick)
+        spells.take(now, [row], states.states, states.levels)
+    assert (spells.quiet.spinning, list(spells.doubts(expected_gpus=1))) == ({0}, [])
+    assert spells.quiet.at - spells.quiet.since == pytest.approx(20, abs=2)
 
 
 def test_a_bad_index_is_not_called_a_fault_of_the_gpu():
