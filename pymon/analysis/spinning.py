@@ -21,7 +21,7 @@ _HIGHEST_LEVEL = 10_000  # No GPU draws as many watts. It bounds the size of a t
 # A program's write shows progress for this many of the usual gaps between its writes, either way.
 _WRITE_COVERS_GAPS, _LONGEST_WRITE_GAP_S = 1.5, 120.0
 # A program is in a loop if it changed lines this often in each of so many parts of a seeming wait.
-_FEWEST_MOVES, _PARTS_WITH_MOVES = 2, 3
+_FEWEST_LINE_CHANGES, _PARTS = 2, 3
 # Readings have frozen if they repeat for this long, although they changed in most other busy rows.
 _FROZEN_S, _FEWEST_FROZEN_ROWS = 120.0, 20
 _LIVE_COLUMNS = ("util_pct", "memory_util_pct", "memory_used_mib", "temperature_c", "sm_clock_mhz")
@@ -104,9 +104,8 @@ def find_spinning(
     rests = nothing | waiting.memory_rests(rows)
     halted = ~progress.is_seen_at(series.end - series.cover / 2, shortest_s)
     if samples:
-        halted &= ~_in_a_loop(
-            series, (nothing | pinned) if never_worked else suspected, samples.moves()
-        )
+        seeming_waits = (nothing | pinned) if never_worked else suspected
+        halted &= ~_in_a_loop(series, seeming_waits, samples.line_changes())
     hung = _long_and_flat(series, suspected & halted, shortest_s)
     frozen &= halted & ~hung
 
@@ -139,16 +138,16 @@ def find_spinning(
     return Spins(with_signs(hung | frozen), if_hung, suspected)
 
 
-def _in_a_loop(series: Series, rows: Flags, moves: Floats) -> Flags:
+def _in_a_loop(series: Series, rows: Flags, line_changes: Floats) -> Flags:
     """Mark those stretches of `rows` throughout which the program went from line to line.
 
     A CUDA graph of small kernels reads just as a wait does, but a wait stays on one line.
     """
     starts, stops = series.unbroken(rows)
-    edges = np.linspace(series.start[starts], series.end[stops - 1], _PARTS_WITH_MOVES + 1)
-    counts = np.diff(np.searchsorted(moves, edges), axis=0)
+    edges = np.linspace(series.start[starts], series.end[stops - 1], _PARTS + 1)
+    counts = np.diff(np.searchsorted(line_changes, edges), axis=0)
     looping = rows.copy()
-    looping[rows] = np.repeat((counts >= _FEWEST_MOVES).all(axis=0), stops - starts)
+    looping[rows] = np.repeat((counts >= _FEWEST_LINE_CHANGES).all(axis=0), stops - starts)
     return looping
 
 

@@ -102,8 +102,8 @@ class GpuSamples(NamedTuple):
     workers: list[Sample]
     threads: list[ThreadState]
 
-    def moves(self) -> Floats:
-        """Give the times at which a main thread that drives this GPU was on another line."""
+    def line_changes(self) -> Floats:
+        """Give the times at which this GPU's own processes had left the line last seen."""
         lines: dict[Process, Frame] = {}
         times = []
         for time, process, gpus, _, spot in self.stacks:

@@ -10,7 +10,8 @@ from pymon.sampler.guard.spells import Spells
 from pymon.sampler.source import Tick
 from pymon.sampler.stacks.attention import Attention
 from pymon.sampler.states import StateSource
-from tests.unit.analysis.made_runs import gpu, host, job, report
+from tests.unit.analysis.made_runs import busy_gpu, gpu, host, job, report
+from tests.unit.analysis.made_stacks import MAIN, SYNC, either, in_bursts, own
 from tests.unit.store.made_running import Running
 
 
@@ -96,6 +97,33 @@ def test_all_agree(tmp_path, name):
 def test_a_light_loop_that_prints_has_not_hung_in_the_summary(writes, has_hung):
     ticks = ticks_of(700, None, row(95, 640, 47), row(100, 116, 0))
     assert summary_says_hung(ticks, [host(spinning_writes=writes)]) == has_hung
+
+
+REPLAY = (MAIN, own("train", 16, "graph.replay"))
+NAP = (MAIN, own("train", 18, "time.sleep"))
+
+
+@pytest.mark.parametrize("works_first", [True, False])
+@pytest.mark.parametrize(
+    ("stack_at", "thread", "has_hung"),
+    [
+        (either(0.3, REPLAY), None, False),
+        (lambda t: SYNC, None, True),
+        (lambda t: either(0.3, REPLAY)(t) if t < 400 else SYNC, None, True),
+        (either(0.7, NAP), None, True),
+        (either(0.3, REPLAY), "heartbeat", True),
+    ],
+    ids=["a loop", "one line", "a loop that stops", "a loop that polls", "another thread's loop"],
+)
+def test_work_that_reads_as_a_wait_is_told_by_its_stacks(stack_at, thread, has_hung, works_first):
+    def light(heavy, then):
+        return lambda t: np.where(works_first & (t < 200), heavy, then)
+
+    readings = {"power_w": light(600.0, 130.0), "memory_util_pct": light(40.0, 0.0)}
+    samples = in_bursts(stack_at, 0.3, thread=thread)
+    one = busy_gpu(util_pct=99.0, power_limit_w=700.0, **readings)
+    result = report(job(one, hosts=[host(1.0)], logged=samples.tables))
+    assert ("possible_hang" in [each["code"] for each in result["findings"]]) == has_hung
 
 
 @pytest.mark.parametrize("writes", [0, 10])

@@ -82,3 +82,16 @@ class Samples:
             if names := {name for row in rows for name in row}:
                 found[table] = pa.table({name: [row.get(name) for row in rows] for name in names})
         return found
+
+
+def either(share, stack, otherwise=SYNC):
+    """The program alternates much faster than any row or sample shows."""
+    return lambda t: stack if t * 7.3 % 1 < share else otherwise
+
+
+def in_bursts(stack_at, share=1.0, seed=0, **cells):
+    """Take six samples a second, in that share of the stretches of five seconds."""
+    watched = np.random.default_rng(seed).random(1000) < share
+    return Samples(seed).add(
+        lambda t: stack_at(t) if watched[int(t / 5)] else None, gap_s=1 / 6, **cells
+    )

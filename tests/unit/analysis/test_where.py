@@ -9,7 +9,7 @@ from pymon.classifiers.frames import Frame, read_stack
 from pymon.views.summary import to_text
 from tests.unit.analysis import made_stacks as stacks
 from tests.unit.analysis.made_runs import at, busy_gpu, host, job, report, task
-from tests.unit.analysis.made_stacks import MAIN, Samples, library, own, torch
+from tests.unit.analysis.made_stacks import MAIN, Samples, either, in_bursts, library, own, torch
 
 
 def run(samples, *gpus, cores=1.0, **facts):
@@ -31,11 +31,6 @@ def stalled(t):
 
 STALLS = {"util_pct": lambda t: np.where(stalled(t), 0.0, 96.0)}
 STARVED = {"util_pct": 30.0, "util_instant_pct": lambda t: np.where(t % 15 < 5, 100, 0)}
-
-
-def either(share, stack, otherwise=stacks.SYNC):
-    """The program alternates much faster than any row or sample shows."""
-    return lambda t: stack if t * 7.3 % 1 < share else otherwise
 
 
 def test_a_checkpoint_is_named_and_the_waiting_ranks_are_charged_to_it():
@@ -331,14 +326,6 @@ def test_a_thread_that_outlives_the_work_is_named():
     assert "its thread uploader" in finding(report(run(samples, early)), "idle_tail")["advice"]
 
 
-def in_bursts(stack_at, share=1.0, seed=0, **cells):
-    """Take six samples a second, in that share of the stretches of five seconds."""
-    watched = np.random.default_rng(seed).random(1000) < share
-    return Samples(seed).add(
-        lambda t: stack_at(t) if watched[int(t / 5)] else None, gap_s=1 / 6, **cells
-    )
-
-
 def queue_readings(step_s, idle_share):
     """Give a GPU's reading over the sixth of a second that holds `t`. It idles as a step begins."""
 
@@ -433,32 +420,6 @@ def test_a_rank_whose_gpu_spins_waits_wherever_its_line_is():
     hang = finding(report(run(samples, *gpus, state="TIMEOUT")), "possible_hang")
     assert [place["function"] for place in hang["where"]] == ["read_shard"]
     assert "rank 1 waited for it at train.py:20 in next_batch" in hang["where_text"]
-
-
-REPLAY = (MAIN, own("train", 16, "graph.replay"))
-NAP = (MAIN, own("train", 18, "time.sleep"))
-
-
-@pytest.mark.parametrize("works_first", [True, False])
-@pytest.mark.parametrize(
-    ("stack_at", "thread", "has_hung"),
-    [
-        (either(0.3, REPLAY), None, False),
-        (lambda t: stacks.SYNC, None, True),
-        (lambda t: either(0.3, REPLAY)(t) if t < 400 else stacks.SYNC, None, True),
-        (either(0.7, NAP), None, True),
-        (either(0.3, REPLAY), "heartbeat", True),
-    ],
-    ids=["a loop", "one line", "a loop that stops", "a loop that polls", "another thread's loop"],
-)
-def test_work_that_reads_as_a_wait_is_told_by_its_stacks(stack_at, thread, has_hung, works_first):
-    def light(heavy, then):
-        return lambda t: np.where(works_first & (t < 200), heavy, then)
-
-    readings = {"power_w": light(600.0, 130.0), "memory_util_pct": light(40.0, 0.0)}
-    samples = in_bursts(stack_at, 0.3, thread=thread)
-    result = report(run(samples, busy_gpu(util_pct=99.0, power_limit_w=700.0, **readings)))
-    assert ("possible_hang" in [each["code"] for each in result["findings"]]) == has_hung
 
 
 def test_a_line_is_listed_once_whatever_it_does_there():
