@@ -83,6 +83,10 @@ def connect(gpu_node):
         client.process.communicate()
 
 
+# The ring's newest sample can begin two periods ago, and a death is placed up to 25 ms late.
+NEXT_WHOLE_SAMPLE_S = 0.5
+
+
 def busy_seconds(ask, index=0):
     time.sleep(0.25)  # Lets the ring's current slot close.
     return sum(value for _, value in ask(f"ring(gpu({index}))")) / 100 / 5
@@ -112,7 +116,7 @@ def test_denied_gpus_are_hidden_and_the_rest_renumbered(gpu_node, connect):
 def test_a_load_shows_on_its_own_gpu_only(gpu_node, connect):
     load = gpu_node.load("--util", 60, "--memory-mib", 20000, gpus=gpu_node.uuids[2])
     ask = connect()
-    time.sleep(0.4)
+    time.sleep(NEXT_WHOLE_SAMPLE_S)
     util = ask("[nvmlDeviceGetUtilizationRates(gpu(i)).gpu for i in range(4)]")
     assert util == [0, 0, pytest.approx(60, abs=2), 0]
     assert ask("nvmlDeviceGetMemoryInfo(gpu(2), nvmlMemory_v2).used") == 20000 * MIB
@@ -152,7 +156,7 @@ def test_loads_that_share_a_gpu_add_up_to_at_most_100(gpu_node, connect):
     gpu_node.create("--no-noise")
     for gpus in ("0,1", "0,1", "1"):
         gpu_node.load("--util", 40, gpus=gpus)
-    time.sleep(0.4)
+    time.sleep(NEXT_WHOLE_SAMPLE_S)
     assert connect()("[nvmlDeviceGetUtilizationRates(gpu(i)).gpu for i in (0, 1)]") == [80, 100]
 
 
@@ -360,7 +364,7 @@ def test_a_program_loads_a_gpu_from_its_own_process(gpu_node, connect):
     assert ask("[sample.pid for sample in nvmlDeviceGetProcessUtilization(gpu(2), 0)]") == [pid]
     program.process.kill()
     program.process.wait()
-    time.sleep(0.4)
+    time.sleep(NEXT_WHOLE_SAMPLE_S)
     assert ask("processes(gpu(2)), nvmlDeviceGetUtilizationRates(gpu(2)).gpu") == ([], 0)
 
 
@@ -384,7 +388,7 @@ def test_each_counter_can_be_set_apart_from_power(gpu_node, connect):
     ask = connect()
     counters = "--sm-active 90 --tensor 3 --dram 7 --pcie-mib-s 40 --nvlink-mib-s 900"
     load = gpu_node.load("--power", 120, "--memory-util", 33, *counters.split(), gpus=0)
-    time.sleep(0.4)
+    time.sleep(NEXT_WHOLE_SAMPLE_S)
     assert (ask(COUNTERS), ask(MEMORY_UTIL)) == ([90, 3, 7, 40, 900], 33)
     load.kill()
     load.wait()
