@@ -20,6 +20,9 @@ _PINNED_PCT = 95.0  # The waiting kernel keeps the GPU's utilisation at least th
 _IDLE_CLOCK_MHZ = 450.0  # At such a clock, real work draws little power too.
 _FLAT = 0.12  # Real work makes the power vary by more than this share.
 WAITING_SM_PCT = 18.0  # A wait in NCCL keeps about this share of an H100's SMs active.
+# A waiting kernel keeps at least one SM active, and one of 250 is this share. So less SM activity
+# than this, at full utilisation, comes from small kernels that start and end.
+_ONE_SM_PCT = 0.4
 # More than this on any counter is work.
 _MOST_WHILE_WAITING = {
     "memory_util_pct": 1.0,
@@ -73,7 +76,8 @@ def classify(row: Readings, levels: Callable[[], Levels], noise_pct: float = 0.0
 
 def may_spin(rows: Readings) -> Any:
     """Mark the rows that read 100% at a working clock, while no counter shows work."""
-    is_excused = (rows("sm_clock_mhz") <= _IDLE_CLOCK_MHZ) | _counters_show_work(rows)
+    kernels_end = (rows("sm_active_pct") > 0) & (rows("sm_active_pct") < _ONE_SM_PCT)
+    is_excused = (rows("sm_clock_mhz") <= _IDLE_CLOCK_MHZ) | kernels_end | _counters_show_work(rows)
     return (rows("util_pct") >= _PINNED_PCT) & _not(is_excused)
 
 

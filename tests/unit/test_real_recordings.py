@@ -34,7 +34,7 @@ PHASES = {
     "copies within the GPU": waiting.WORKING,
     "training a ResNet-50": waiting.WORKING,
     "small kernels, on line 29": waiting.WORKING,
-    "a CUDA graph of small kernels": waiting.SPINNING,  # Its readings are those of a wait.
+    "a CUDA graph of small kernels": waiting.WORKING,
     "uploads from the host": waiting.WORKING,
     "decoding with GPT-2, on line 33": waiting.WORKING,
     "sleep, on line 33": waiting.IDLE,
