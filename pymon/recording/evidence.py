@@ -45,6 +45,7 @@ class Answer(NamedTuple):
     idle_s: float  # Since any of its GPUs worked: 0 while one does
     gpus: int  # Those that are seen to idle or spin
     spinning: bool
+    may_work: bool  # A GPU's readings could also be of work, so the program must be seen to rest.
     reasons: Sequence[str] = ()  # Values of `Reason`, for the whole of the last limit
     places: Sequence[Sequence[Any]] = ()  # For each process: its rank, its pid and where it is
 

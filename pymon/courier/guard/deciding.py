@@ -20,8 +20,8 @@ _CHECKS_PER_LIMIT, _LONGEST_CHECK_PAUSE_S = 4, 60.0  # Of a job that has had its
 _ANSWER_WITHIN_S = {LATEST: 10.0, STACKS: 60.0, CONFIRM: 25.0}  # Once a node has seen the question
 _WARNING_ARRIVES_S = 2.0  # Slurm passes a message on only while the job runs.
 _OLDEST_EVIDENCE_S = 30.0  # At the moment of cancelling
-# Idle GPUs need no more proof. These count only while a GPU somewhere in the job looks busy.
-_IF_SPINNING = (Reason.MOVES, Reason.COMPUTES, Reason.NO_STACKS, Reason.NO_COUNTERS)
+# GPUs that surely idle need no more proof. These count only while one in the job may be working.
+_IF_IT_MAY_WORK = (Reason.MOVES, Reason.COMPUTES, Reason.NO_STACKS, Reason.NO_COUNTERS)
 
 
 def poll_s(rule: IdleRule) -> float:
@@ -147,11 +147,11 @@ class Leader:
         return Replies(answers, idle_s, self._reasons(answers))
 
     def _reasons(self, answers: Sequence[Answer]) -> dict[str, list[str]]:
-        spins = any(answer.spinning for answer in answers)
+        may_work = any(answer.may_work for answer in answers)
         reasons: dict[str, list[str]] = {}
         for answer in answers:
             for reason in answer.reasons:
-                if spins or reason not in _IF_SPINNING:
+                if may_work or reason not in _IF_IT_MAY_WORK:
                     reasons.setdefault(reason, []).append(answer.node)
         heard = {answer.node for answer in answers}
         if silent := [node for node in self._job["nodes"] if node not in heard]:

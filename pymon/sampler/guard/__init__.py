@@ -76,7 +76,8 @@ class Examiner:
         reasons = self._signs.reasons() + ([] if is_saved else [Reason.UNSAVED])
         quiet = self._spells.quiet
         idle_s = max(quiet.at - max(quiet.since, self._signs.watched_from), 0.0)
-        return Answer(self._node, idle_s, quiet.gpus, bool(quiet.spinning), reasons, places)
+        spinning, may_work = bool(quiet.spinning), bool(quiet.may_work)
+        return Answer(self._node, idle_s, quiet.gpus, spinning, may_work, reasons, places)
 
     def record(self, kind: str, message: str, seconds: float | None) -> bool:
         code = None if seconds is None else int(seconds)

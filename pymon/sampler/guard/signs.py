@@ -159,7 +159,7 @@ class Signs:
         processes, owners = self._sampler.processes, self._sampler.states.owners
         if not processes.any_seen:
             yield Reason.UNWATCHED
-        if None in look.stacks.values() or not all(map(owners.get, self._spells.quiet.spinning)):
+        if None in look.stacks.values() or not all(map(owners.get, self._spells.quiet.may_work)):
             yield Reason.NO_STACKS
         if self._launch.guards_command:
             names = {stat.name for stat in processes.workers.values()}

@@ -21,6 +21,8 @@ class Quiet(NamedTuple):
     works: bool = True
     gpus: int = 0  # Those that are seen to idle or spin
     spinning: frozenset[int] = frozenset()
+    # Those whose readings could also be of work: they spin, or idle as far as utilisation shows.
+    may_work: frozenset[int] = frozenset()
 
 
 class Spells:
@@ -57,8 +59,10 @@ class Spells:
         )
         # A node on which the job has no GPUs has had nothing but idle ones.
         since = max((spell.since for spell in self._spells.values()), default=self._restarted_at)
-        count = len(spinning) + list(kinds.values()).count(waiting.IDLE)
-        self.quiet = Quiet(now, since, waiting.WORKING in kinds.values(), count, spinning)
+        idle = [index for index in kinds if kinds[index] == waiting.IDLE]
+        may_work = spinning.union(index for index in idle if _may_hide_work(by_index[index]))
+        works = waiting.WORKING in kinds.values()
+        self.quiet = Quiet(now, since, works, len(spinning) + len(idle), spinning, may_work)
 
     def doubts(self, expected_gpus: int) -> Iterator[Reason]:
         """Yield what the newest rows leave open."""
@@ -88,6 +92,11 @@ class _Spell:
         if state == waiting.WORKING or state != self.state or varies or has_gap:
             self.since, self._least_w, self._most_w = now, power_w, power_w
         self.state, self._until = state, now
+
+
+def _may_hide_work(idle_row: Row) -> bool:
+    """The driver rounds utilisation down, so only SM activity shows a process's work under 1%."""
+    return idle_row.get("sm_active_pct") is None and idle_row.get("process_count") != 0
 
 
 def _checked(row: Row, state: str) -> str:

@@ -277,6 +277,17 @@ def light_work_gets_no_warning(job, options):
     assert job.cancelled()
 
 
+@scenario(python=("on", "Python code has lately run"), no_stacks=("off", "could not be read"))
+def work_that_utilisation_rounds_away_spares_a_job(job, stacks, reason):
+    job.first.gpus.create("--model", "a100", "--no-noise")
+    pid = job.first.train("gpu.gpu_load_launch(500); time.sleep(0.5)", watts=0)
+    job.first.guard(stacks=stacks)
+    assert reason in job.spared()
+    assert job.first.table("gpu").util_pct.max() == 0
+    job.finish_work() if stacks == "on" else os.kill(pid, signal.SIGKILL)
+    assert job.cancelled()
+
+
 @scenario()
 def a_replayed_log_is_cancelled_only_once_it_has_ended(job):
     """Heavy work, a stall, a wait for another rank, and then decoding at nearly idle power."""

@@ -49,10 +49,11 @@ def judge(*gpus, times=range(5, 105, 5), expected=None):
         [IDLE],
         [IDLE, HUNG_WITH_SMS],
         [HUNG_WITH_SMS | {"power_w": 235.0}],
+        [HUNG_WITH_SMS | {"sm_active_pct": 0.5}],
         [{"sm_active_pct": 0.0}],
         [POINT | {"energy_j": 350.0}],
     ],
-    ids=["idle", "one waits", "a third of the limit", "a slice with counters", "points and energy"],
+    ids=["idle", "one waits", "a third of the limit", "one SM", "a slice", "points and energy"],
 )
 def test_these_are_proof(gpus):
     assert judge(*gpus) == (95, [])
@@ -92,12 +93,29 @@ def test_a_gpu_that_was_never_found_allows_only_a_warning():
     assert judge(IDLE, expected=2) == (95, [Reason.UNOBSERVED])
 
 
+@pytest.mark.parametrize(
+    ("row", "may_work"),
+    [
+        ({"process_count": 1}, True),
+        ({}, True),
+        ({"process_count": 1, "sm_active_pct": 0.0}, False),
+        ({"process_count": 0}, False),
+    ],
+    ids=["a process", "no list of processes", "SM activity", "no process"],
+)
+def test_an_idle_gpu_may_hide_slight_work(row, may_work):
+    node = Node()
+    node.take(1, [IDLE | {"gpu_index": 0, "duration_s": 1.0} | row])
+    assert bool(node.spells.quiet.may_work) == may_work
+
+
 WORK = {
     "the lightest work": IDLE | {"util_pct": 0.01},
     "work that only the SM counters show": IDLE | {"sm_active_pct": 0.1},
     "a copy without kernels": IDLE | {"pcie_rx_mib_s": 9000.0},
     "bursts between point readings": POINT | {"energy_j": 600.0},
     "light work that uses memory": HUNG | {"memory_util_pct": 4.0},
+    "kernels too small to keep one SM active": HUNG | {"sm_active_pct": 0.3},
     "light work on every SM": HUNG | {"sm_active_pct": 90.0},
     "work without memory": HUNG | {"power_w": 400.0},
     "work at a stuck clock": HUNG | {"sm_clock_mhz": 345},
